@@ -1,0 +1,140 @@
+"""Where a run happens: the device, its precision, the other processes under torchrun, signals."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from plumbing import InputError
+
+Value = TypeVar("Value")
+
+
+class Machine:
+    def __init__(
+        self, device: str | None = None, workers: int | None = None, float32: bool = False
+    ) -> None:
+        self.rank, self.world = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+        name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device(
+            f"cuda:{os.getenv('LOCAL_RANK', '0')}" if name == "cuda" else name
+        )
+        self.cuda = self.device.type == "cuda"
+        if self.cuda:
+            if self.device.index >= torch.cuda.device_count():
+                raise InputError(f"PyTorch sees no GPU {self.device}; use --device cpu")
+            torch.cuda.set_device(self.device)
+            self.dtype = torch.float16  # autocast gives cuDNN's LSTM float16, whatever is asked
+        else:  # emulated, bfloat16 is slower than float32
+            native = torch.cpu.get_capabilities().get("avx512_bf16")
+            self.dtype = torch.bfloat16 if native else torch.float32
+        if float32:
+            self.dtype = torch.float32
+        # A CPU's cores are better spent on the model; a GPU leaves them free for reading.
+        cores = (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+        self.workers = max(1, min(8, cores - 1)) * self.cuda if workers is None else workers
+        self.readers = self.world * max(1, self.workers)
+        self.failed = self.stop_requested = False
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def seed(self, *numbers: int) -> None:
+        """Make this process's random numbers depend on `numbers` and its rank alone."""
+        generator = torch.default_generator
+        if self.cuda:
+            generator = torch.cuda.default_generators[self.device.index]
+        generator.manual_seed(hash((*numbers, self.rank)) % 2**63)
+
+    def say(self, text: str, passing: bool = False) -> None:
+        """Print a line. On a terminal, the next one takes the place of a `passing` one."""
+        if self.rank == 0:
+            terminal = sys.stdout.isatty()
+            print(
+                text + "\x1b[K" * terminal, end="\r" if terminal and passing else "\n", flush=True
+            )
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        """The model, made to average its gradients with those of the other processes."""
+        if self.world == 1:
+            return model
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def share(self, value: Value) -> list[Value]:
+        """Every process's value, in every process. If one of them has failed, all fail here."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)  # through the CPU: it does not wait for the GPU
+        for shared in values:
+            if isinstance(shared, InputError):
+                self.failed = True
+                raise shared if self.rank == 0 else SystemExit(1)  # one message is enough
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Join the other processes. An error reaches them at their next `share`: none hangs."""
+        if self.world > 1:  # shards are uneven: one process may wait hours for another's validation
+            backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(days=1))
+        try:
+            yield
+            self.share(None)
+        except InputError as error:
+            if not self.failed:
+                self.share(error)
+            raise
+        except torch.OutOfMemoryError:
+            raise InputError(f"{self.device} is out of memory; lower --batch-size") from None
+        finally:
+            if self.world > 1:
+                dist.destroy_process_group()
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM only set `stop_requested` here, so that no step is left half done."""
+
+        def request_stop(*_: object) -> None:
+            self.stop_requested = True
+
+        usual = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+
+class Meter:
+    """The progress line: redrawn in place on a terminal, elsewhere printed every ten seconds."""
+
+    def __init__(self, machine: Machine, done: float = 0.0) -> None:
+        self.machine, self.done_at_start = machine, done
+        self.began = self.shown_at = time.perf_counter()
+        self.videos, self.waited = 0, 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - began
+
+    def show(self, text: str, done: float, always: bool = False) -> None:
+        now = time.perf_counter()
+        if always or now - self.shown_at > (0.2 if sys.stdout.isatty() else 10):
+            self.shown_at, seconds = now, now - self.began
+            left = timedelta(
+                seconds=round(seconds * max(0, 1 - done) / (done - self.done_at_start))
+            )
+            text += f"  {self.videos / seconds:,.0f} videos/s  {left} left"
+            if self.waited > 0.2 * seconds:
+                text += f"  waiting for data {self.waited / seconds:.0%}"
+            self.machine.say(text, passing=not always)

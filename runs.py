@@ -1,0 +1,273 @@
+"""The run folder: the checkpoint, resuming or starting from it, and log.csv."""
+
+import argparse
+import csv
+import hashlib
+import json
+import time
+import zipfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import splits
+from flags import Recipe
+from machine import Machine
+from models import Model, Settings
+from plumbing import InputError, replacing
+from splits import Shard
+
+FORMAT = 1
+CHECKPOINT = "checkpoint.pt"
+SAVE_SECONDS = 120
+FREE = ("classes", "dropout", "crop")  # the settings that fine-tuning may change
+COLUMNS = ["videos", "epoch", "step", "seconds", "lr", "loss", "batch_gap", "validation_gap"]
+
+
+def read_checkpoint(run: Path) -> dict[str, Any]:
+    path = run if run.is_file() else run / CHECKPOINT
+    if not path.exists():
+        raise InputError(f"{run}: no {CHECKPOINT} here; give a folder that training wrote")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not check the archive's CRCs
+            if archive.testzip():
+                raise ValueError
+        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        later = saved["format"] > FORMAT
+    except PermissionError:
+        raise
+    except Exception:  # damage surfaces as any of a dozen errors from zipfile, pickle and torch
+        raise InputError(
+            f"{path}: damaged, or not a checkpoint of ours; restore it, or delete it to start again"
+        ) from None
+    if later:
+        raise InputError(f"{path}: format {saved['format']} is from a later version; upgrade yt8m")
+    return saved
+
+
+def restore_model(saved: dict[str, Any]) -> Model:
+    with torch.device("meta"):  # no time spent on initial weights
+        model = Model(Settings(**saved["settings"]))
+    model.load_state_dict(saved["weights"], assign=True)
+    return model.eval()
+
+
+def load_model(run: str | Path) -> Model:
+    """A run's trained model, on the CPU and ready to predict."""
+    return restore_model(read_checkpoint(Path(run)))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def version_of(saved: dict[str, Any]) -> str:
+    """Tells these weights from any others."""
+    return f"{digest(saved['identity'])} at step {saved['progress']['step']}"
+
+
+def open_ensemble(
+    runs: list[Path], shards: dict[str, list[Shard]], crops: int, out: Path | None
+) -> tuple[list[Model], Path]:
+    """The runs' models and a folder for their predictions. Leaves only held-out `shards`."""
+    if not (wanted := shards["validate"] + shards["test"]):
+        raise InputError(f"{shards['train'][0].path}: train* shards are not predicted; rename it")
+    if out and (out / CHECKPOINT).exists():
+        raise InputError(f"{out} holds a run, whose CSV files would be lost; use another --out")
+    ensemble, versions, kinds = [], [], {}
+    for run in runs:
+        saved = read_checkpoint(run)
+        ensemble.append(model := restore_model(saved))
+        versions.append(version_of(saved))
+        release, classes = saved["release"], model.settings.classes
+        kinds[release, classes] = f"{run} has {classes} classes ({release or 'no'} release)"
+        if len(kinds) > 1:
+            raise InputError(f"{' but '.join(kinds.values())}; average runs with the same classes")
+        splits.check_level(wanted, model.settings.encoder)
+        splits.check_fit(shards["validate"], run, release, classes)
+        trained_on = set(saved["identity"]["train shards"])  # after --train-on-validation
+        shards["validate"] = [s for s in shards["validate"] if s.key not in trained_on]
+        if not shards["validate"] + shards["test"]:
+            raise InputError(f"{wanted[0].path}: {run} was trained on it; give held-out shards")
+    name = digest([versions, crops, [(shard.key, shard.size) for shard in wanted]])
+    return ensemble, out or Path("runs", f"predict-{name}")
+
+
+def inherit_settings(parent: dict[str, Any], changes: dict[str, Any], run: Path) -> Settings:
+    settings = parent["settings"] | changes
+    if found := differences(parent["settings"] | {k: settings[k] for k in FREE}, settings):
+        raise InputError(f"{run}: fine-tuning cannot change the model ({found[0]}); drop the flag")
+    return Settings(**settings)
+
+
+def inherit_weights(model: Model, parent: dict[str, Any], head: bool) -> None:
+    kept = {k: w for k, w in parent["weights"].items() if head or not k.startswith("head.")}
+    model.load_state_dict(model.state_dict() | kept)
+
+
+def identify(
+    args: argparse.Namespace,
+    settings: Settings,
+    recipe: Recipe,
+    shards: dict[str, list[Shard]],
+    parent: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """What makes two runs the same. Defaults that follow from a size estimate stay None."""
+    return {
+        **asdict(settings),
+        **asdict(recipe),
+        **{name: getattr(args, name) for name in ("epochs", "weight_decay", "dropout", "float32")},
+        **{f"{split} shards": [shard.key for shard in shards[split]] for split in shards},
+        "init": parent and version_of(parent),
+    }
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    found = []
+    for name in sorted(old.keys() | new.keys()):
+        was, now = old.get(name), new.get(name)
+        if was != now and isinstance(was, list) and isinstance(now, list):
+            changed = sorted({key.rsplit(" ", 1)[0] for key in {*was} ^ {*now}})
+            found.append(f"the {name} differ ({', '.join(changed[:3])})")
+        elif was != now:
+            was, now = ("the default" if value is None else value for value in (was, now))
+            found.append(f"--{name.replace('_', '-')} was {was}, now {now}")
+    return found
+
+
+class Report(NamedTuple):
+    """What a process tells the others about its next batch."""
+
+    videos: int
+    size: float
+    group: int
+    last: bool
+    stop: bool  # whether it got Ctrl-C or SIGTERM
+
+
+@dataclass
+class Progress:
+    epoch: int = 0  # finished epochs
+    step: int = 0
+    videos: int = 0  # trained on, by all processes
+    seconds: float = 0.0
+    size: float = 0.0  # bytes of shards trained on in this epoch
+    taken: list[int] = field(default_factory=list)  # batches from each group of shards
+    finished: list[bool] = field(default_factory=list)
+    log: list[dict[str, float]] = field(default_factory=list)
+
+    def advance(self, reports: list[Report]) -> None:
+        self.step += 1
+        for report in reports:
+            if report.videos:
+                self.videos += report.videos
+                self.size += report.size
+                self.taken[report.group] += 1
+                self.finished[report.group] = report.last
+
+
+def row_is_due(now: Progress) -> bool:
+    """Every step at first, every 50th from step 1,000 on, and at the end of an epoch."""
+    return now.step % min(50, 1 + now.step // 20) == 0 or all(now.finished)
+
+
+class Run:
+    """All that training changes. If the folder holds this same run, it carries on from there."""
+
+    def __init__(
+        self,
+        folder: Path,
+        identity: dict[str, Any],  # the flags and the shards: what makes two runs the same
+        shards: list[Shard],  # those that each epoch reads
+        release: int | None,
+        model: Model,
+        recipe: Recipe,
+        machine: Machine,
+    ) -> None:
+        self.folder, self.identity, self.release, self.machine = folder, identity, release, machine
+        self.sizes = [f"{shard.path.name} {shard.size}" for shard in shards]
+        self.progress = Progress()
+        saved = read_checkpoint(folder) if (folder / CHECKPOINT).exists() else None
+        if saved:
+            self.check_same(saved)
+            model, recipe = restore_model(saved), Recipe(**saved["recipe"])
+            self.progress = Progress(**saved["progress"])
+        self.model, self.recipe = model.to(machine.device), recipe
+        matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+        vectors = [weight for weight in model.parameters() if weight.ndim == 1]
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(enabled=machine.dtype == torch.float16)
+        if saved:
+            self.optimizer.load_state_dict(saved["optimizer"])
+            if saved["scaler"]:  # a run begun on a CPU has none
+                self.scaler.load_state_dict(saved["scaler"])
+        if len(set(machine.share((digest(identity), self.progress.step)))) > 1:
+            raise InputError(f"{folder}: the machines see different files; use a shared drive")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.loss = torch.zeros(())  # of the latest step
+        self.saved_as = self.progress.epoch, self.progress.step
+        self.saved_at = time.monotonic()
+        self.began = self.saved_at - self.progress.seconds
+
+    def check_same(self, saved: dict[str, Any]) -> None:
+        found = differences(saved["identity"], self.identity)
+        if saved["progress"]["epoch"]:  # until then, a broken download may still be replaced
+            found = found or differences({"shards": saved["sizes"]}, {"shards": self.sizes})
+        if found:
+            raise InputError(
+                f"{self.folder} holds another run: {'; '.join(found)}. Use another --out"
+            )
+
+    def check_finite(self, *tensors: torch.Tensor) -> None:
+        if not all(tensor.sum().isfinite() for tensor in (self.loss, *tensors)):
+            raise InputError(
+                f"{self.folder}: the loss is not finite at step {self.progress.step}; "
+                "any earlier checkpoint is kept. Train again with a lower --lr"
+            )
+
+    def record(self, lr: float, videos: int, batch_gap: float) -> dict[str, float]:
+        """Add a row to the log, for the latest minibatch of the first process that had one."""
+        self.check_finite()
+        each = self.machine.share((self.loss.item() / videos, batch_gap) if videos else None)
+        loss, batch_gap = next(filter(None, each))
+        now, seconds = self.progress, round(time.monotonic() - self.began, 2)
+        row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, batch_gap
+        now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
+        return now.log[-1]
+
+    def next_epoch(self) -> None:
+        now = self.progress
+        self.progress = replace(now, epoch=now.epoch + 1, size=0.0, taken=[], finished=[])
+
+    def save(self) -> None:
+        """Write the checkpoint if there is anything new, then the log that goes with it."""
+        now = self.progress
+        self.saved_at = time.monotonic()
+        if self.machine.rank or not now.step:
+            return
+        if self.saved_as != (now.epoch, now.step):
+            weights = self.model.state_dict()
+            self.check_finite(*weights.values())
+            now.seconds = self.saved_at - self.began
+            saved = {
+                "format": FORMAT,
+                "identity": self.identity,
+                "sizes": self.sizes,
+                "release": self.release,
+                "settings": asdict(self.model.settings),
+                "recipe": asdict(self.recipe),
+                "progress": asdict(now),
+                "weights": weights,
+                "optimizer": self.optimizer.state_dict(),
+                "scaler": self.scaler.state_dict(),
+            }
+            with replacing(self.folder / CHECKPOINT, "wb") as file:
+                torch.save(saved, file)
+            self.saved_as = now.epoch, now.step
+        with replacing(self.folder / "log.csv") as file:
+            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(now.log)
