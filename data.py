@@ -50,7 +50,7 @@ def random_crops(video: yt8m.Video, count: int, rng: random.Random) -> list[slic
 
 
 def fixed_crop(frames: Tensor, lengths: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    """The same crop of a padded batch, for prediction. A video that ends before it gets length 0."""
+    """One crop of a padded batch, for prediction. A video that ends before it gets length 0."""
     return frames[:, start::STRIDE], (lengths - start + STRIDE - 1) // STRIDE
 
 
@@ -114,13 +114,12 @@ class Epoch(IterableDataset[Batch | InputError]):
     """One pass over the shards. The seed fixes every group's batches, whoever reads the group."""
 
     files: list[Path]
-    batch_size: int
-    crops: int  # of each video; 0 keeps all frames
     classes: int
-    seed: str
     taken: list[int]  # batches of each group to skip, when resuming
-    finished: list[bool]
-    shuffle: bool = True
+    finished: list[bool]  # groups to skip unread
+    batch_size: int = 128
+    crops: int = 0  # of each video; 0 keeps all frames
+    seed: str = ""  # without one, the videos keep their order
     labelled: bool = True  # False ignores the labels, which the extractor makes users invent
     rank: int = 0  # this process, of `world` under torchrun
     world: int = 1
@@ -143,7 +142,7 @@ class Epoch(IterableDataset[Batch | InputError]):
     def batches(self, group: int) -> Iterator[Batch]:
         rng = random.Random(f"{self.seed} {group}")
         clips = self.clips(self.files[group :: len(self.taken)], rng)
-        lists = batched(shuffled(clips, rng) if self.shuffle else clips, self.batch_size)
+        lists = batched(shuffled(clips, rng) if self.seed else clips, self.batch_size)
         for batch, last in itertools.islice(lists, self.taken[group], None):
             yield pad(batch, self.classes)._replace(group=group, last=last)
 
@@ -162,12 +161,16 @@ def read(
 ) -> Generator[Batch, None, None]:
     """Run an epoch in `workers` processes. With `shield` they outlive Ctrl-C, until closed."""
     init = ignore_signals if shield else None
-    for batch in DataLoader(
-        epoch, None, num_workers=workers, collate_fn=unchanged, pin_memory=pin, worker_init_fn=init
-    ):
-        if isinstance(batch, InputError):
-            raise batch
-        yield batch
+    options: dict[str, Any] = {"pin_memory": pin, "collate_fn": unchanged, "worker_init_fn": init}
+    batches: Any = iter(DataLoader(epoch, batch_size=None, num_workers=workers, **options))
+    try:
+        for batch in batches:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+    finally:
+        if workers:
+            batches._shutdown_workers()  # now, not whenever the iterator is collected
 
 
 def unchanged(batch: Any) -> Any:
@@ -192,7 +195,7 @@ def loader(
     classes = classes or yt8m.CLASSES[splits.release_of(shards) or 2017]
     paths = [shard.path for shard in shards]
     order = str(random.random() if seed is None else seed)
-    epoch = Epoch(paths, batch_size, crop, classes, order, *new_epoch(paths, max(1, workers)))
+    epoch = Epoch(paths, classes, *new_epoch(paths, max(1, workers)), batch_size, crop, order)
     return read(epoch, workers)
 
 

@@ -14,18 +14,38 @@ import yt8m
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. `train.defaults` gives the first two."""
+    """How to train. `choose_recipe` gives the first three."""
 
     epochs: int
+    lr: float
     weight_decay: float
     batch_size: int = 128
-    lr: float = 1e-3
     schedule: Literal["linear", "staircase"] = "linear"
     clip: float = 1.0
     head_l2: float = 0.0
     train_crops: int = 1
     train_on_validation: bool = False
     seed: int = 0
+
+
+def choose_recipe(args: argparse.Namespace, videos: int) -> tuple[Recipe, float]:
+    """The recipe and the dropout: the flags, and for the rest what suits that many videos.
+
+    The authors train five epochs at a rate of 0.001, with no dropout or weight decay. So do we,
+    nearly, on their five million videos. Fewer need more passes, and more passes need restraint.
+    """
+    small = min(1, (10_000 / videos) ** 0.5)  # 1 up to 10,000 videos, 0.1 at a million
+    crops = args.train_crops or Recipe.train_crops
+    epochs = args.epochs or math.ceil(max(5, 40 * small) / crops)
+    lr = args.lr or 1e-3 * (1 + small)
+    steps = max(1000, epochs * crops * videos / (args.batch_size or Recipe.batch_size))
+    restraint = min(1, max(0, (epochs * crops - 5) / 35))  # none up to 5 passes, all from 40 on
+    decay = (
+        0 if args.init else 6 * restraint / (lr * steps)
+    )  # total shrinkage is decay * lr * steps
+    chosen: dict[str, Any] = {"epochs": epochs, "lr": lr, "weight_decay": decay}
+    dropout = 0.3 * restraint if args.dropout is None else args.dropout
+    return Recipe(**chosen | given(args, Recipe)), dropout
 
 
 def number(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -58,11 +78,11 @@ FIELDS = {  # name: (help, the type of a number)
     "head": ("logistic (default), or a mixture of two experts", None),
     "normalize": ("frames to mean square 1 (default), or to length 1 as the authors do", None),
     "prior_bias": ("start the output bias at the odds of a label (on)", None),
-    "dropout": ("on the input and the descriptor; default: by data size", number(float, 0, 0.95)),
+    "dropout": ("on the input and the descriptor; default: by epochs", number(float, 0, 0.95)),
     "epochs": ("default: by data size", number(int, 1, 100_000)),
     "weight_decay": ("decoupled; default: by the run's length", number(float, 0, 1000)),
     "batch_size": ("videos in a step, for each process (128)", number(int, 1, 65_536)),
-    "lr": ("the highest learning rate (0.001)", number(float, 0, math.inf)),
+    "lr": ("the highest learning rate; default: by data size", number(float, 1e-12, math.inf)),
     "schedule": ("up, then down to 0 (default), or the authors' x 0.95 every 4M videos", None),
     "clip": ("the gradient's greatest norm (1)", number(float, 1e-6, math.inf)),
     "head_l2": ("L2 penalty on the head (0; the authors: 1e-8)", number(float, 0, 1)),

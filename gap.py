@@ -128,6 +128,21 @@ def write_submission(path: AnyPath, predictions: Predictions) -> None:
             writer.writerow([id, layout % tuple(pairs)])
 
 
+def name_topics(predictions: Predictions, names: list[str]) -> Iterator[str]:
+    """Lines that show five videos' topics and, given labels, the best and the worst topics."""
+
+    def listed(pairs: Iterable[tuple[int, float]]) -> str:
+        return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
+
+    for row, id in enumerate(predictions.ids[:5]):
+        pairs = zip(predictions.labels[row], predictions.scores[row], strict=True)
+        yield f"{id}: {listed(pairs)}"
+    if precision := predictions.by_class(at_least=5) or predictions.by_class(at_least=1):
+        ranked = sorted(precision.items(), key=lambda pair: pair[1])
+        yield f"best topics by average precision: {listed(reversed(ranked))}"
+        yield f"worst topics by average precision: {listed(ranked)}"
+
+
 Row = tuple[str, list[int], list[float], Sequence[int]]  # id, labels, scores, true labels
 
 
@@ -166,7 +181,8 @@ def parse_pairs(words: list[str]) -> tuple[list[int], list[float]]:
     return labels, scores
 
 
-def judge_rows(rows: list[Row], classes: int) -> Predictions:
+def judge_rows(rows: list[Row]) -> Predictions:
+    classes = 1 + max(max([0, *given, *true]) for _, given, _, true in rows)
     shape = len(rows), max(TOP, *(len(row[1]) for row in rows))
     labels, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf)
     truth = np.zeros((len(rows), classes), bool)
@@ -191,9 +207,9 @@ def score_submission(path: AnyPath, data: list[str]) -> tuple[Predictions, int]:
     classes = yt8m.CLASSES.get(splits.release_of(shards) or 0, yt8m.MAX_CLASSES)
     rows, parts = read_submission(path, truth, classes), []
     while chunk := list(itertools.islice(rows, 256)):
-        parts.append(judge_rows(chunk, classes))
+        parts.append(judge_rows(chunk))
     missing: list[Row] = [(id, [], [], true) for id, true in truth.items()]  # their labels count
-    parts += [judge_rows(missing[r : r + 256], classes) for r in range(0, len(missing), 256)]
+    parts += [judge_rows(missing[r : r + 256]) for r in range(0, len(missing), 256)]
     return join(parts), len(missing)
 
 

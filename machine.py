@@ -4,15 +4,17 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import data
 from plumbing import InputError
 
 Value = TypeVar("Value")
@@ -42,7 +44,7 @@ class Machine:
         cores = (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
         self.workers = max(1, min(8, cores - 1)) * self.cuda if workers is None else workers
         self.readers = self.world * max(1, self.workers)
-        self.failed = self.stop_requested = False
+        self.failed = self.stopping = False
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -66,7 +68,14 @@ class Machine:
         """The model, made to average its gradients with those of the other processes."""
         if self.world == 1:
             return model
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
+
+    def read(self, epoch: data.Epoch) -> Generator[data.Batch, None, None]:
+        """This process's part of an epoch. Pinned memory lets a copy to the GPU run unattended."""
+        ours = replace(epoch, rank=self.rank, world=self.world)
+        return data.read(ours, self.workers, pin=self.cuda, shield=True)
 
     def share(self, value: Value) -> list[Value]:
         """Every process's value, in every process. If one of them has failed, all fail here."""
@@ -80,13 +89,14 @@ class Machine:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> Iterator[Self]:
         """Join the other processes. An error reaches them at their next `share`: none hangs."""
         if self.world > 1:  # shards are uneven: one process may wait hours for another's validation
             backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=1))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as Ctrl-C does
         try:
-            yield
+            yield self
             self.share(None)
         except InputError as error:
             if not self.failed:
@@ -94,16 +104,20 @@ class Machine:
             raise
         except torch.OutOfMemoryError:
             raise InputError(f"{self.device} is out of memory; lower --batch-size") from None
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader worker"):
+                raise
+            raise InputError(f"{error} Run again, with fewer --workers if memory ran out") from None
         finally:
             if self.world > 1:
                 dist.destroy_process_group()
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM only set `stop_requested` here, so that no step is left half done."""
+        """Ctrl-C and SIGTERM set `stopping` and act only at the end: no step is left half done."""
 
         def request_stop(*_: object) -> None:
-            self.stop_requested = True
+            self.stopping = True
 
         usual = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
@@ -111,6 +125,8 @@ class Machine:
         finally:
             for number, handler in usual.items():
                 signal.signal(number, handler)
+        if any(self.share(self.stopping)):
+            raise KeyboardInterrupt
 
 
 class Meter:

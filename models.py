@@ -32,9 +32,9 @@ class Settings:
     late_fusion: bool = False
     head: Literal["logistic", "moe"] = "logistic"
     # These three depart from the authors: --normalize l2 --no-prior-bias --dropout 0 is theirs.
-    normalize: Literal["rms", "l2"] = "rms"
+    normalize: Literal["scaled", "l2"] = "scaled"
     prior_bias: bool = True
-    dropout: float = 0.0  # train.py sets it from the number of videos
+    dropout: float = 0.0  # flags.choose_recipe sets it from the number of epochs
 
     def __post_init__(self) -> None:
         recurrent = self.crop or self.bidirectional or self.layer_norm or self.late_fusion
@@ -74,8 +74,14 @@ class Model(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.widths = {"both": [RGB, AUDIO], "visual": [RGB], "audio": [AUDIO]}[settings.inputs]
-        self.encoder = (MLP if settings.encoder == "mlp" else Stack)(sum(self.widths), settings)
+        visual, audio = slice(0, RGB), slice(RGB, RGB + AUDIO)
+        self.inputs = {"visual": visual, "audio": audio}.get(settings.inputs, slice(None))
+        # The authors give a frame length 1, and treat visual and audio apart only in late fusion.
+        apart = settings.inputs == "both" and (settings.late_fusion or settings.normalize != "l2")
+        self.parts = [visual, audio] if apart else [slice(None)]
+        gain = torch.cat([feature_gain(RGB), feature_gain(AUDIO)])[self.inputs]
+        self.gain = nn.Buffer(torch.ones_like(gain) if settings.normalize == "l2" else gain)
+        self.encoder = (MLP if settings.encoder == "mlp" else Stack)(len(gain), settings)
         head = MixtureOfExperts if settings.head == "moe" else nn.Linear
         self.head = head(self.encoder.width, settings.classes)
         if settings.prior_bias:  # start at the odds of a label: a video has about 3
@@ -85,13 +91,12 @@ class Model(nn.Module):
         """(B, T, 1152) padded frames as stored, and (B,) lengths -> (B, classes) logits."""
         lengths = lengths.cpu()  # where reading them never waits for a GPU
         # One dropout mask for all of a video's frames: a new one each frame would average out.
-        ones = torch.ones(len(frames), sum(self.widths), device=frames.device)
-        mask = F.dropout(ones, self.settings.dropout, self.training)
+        gain = F.dropout(self.gain.repeat(len(frames), 1), self.settings.dropout, self.training)
         if isinstance(self.encoder, MLP):
-            descriptor = self.encoder(self.normalize(mean_frame(frames, lengths)) * mask)
+            descriptor = self.encoder(self.normalize(mean_frame(frames, lengths), gain))
         else:
             packed, sizes, videos, rows = pack(frames, lengths)
-            features = self.normalize(dequantize(packed)) * mask[videos]
+            features = self.normalize(dequantize(packed), gain.index_select(0, videos))
             descriptor = self.encoder(features, sizes, rows, lengths)
         descriptor = F.dropout(descriptor, self.settings.dropout, self.training)
         if self.training:
@@ -99,16 +104,21 @@ class Model(nn.Module):
         with torch.autocast(frames.device.type, enabled=False):  # 16-bit scores would tie in GAP
             return self.head(descriptor.to(self.head.bias.dtype))
 
-    def normalize(self, features: Tensor) -> Tensor:
-        """Choose the inputs from (N, 1152) features, and give every frame the same size."""
-        first = RGB if self.settings.inputs == "audio" else 0
-        features = features[:, first : first + sum(self.widths)]
-        if self.settings.normalize == "l2":  # the authors: length 1, apart only in late fusion
-            parts = features.split(self.widths, 1) if self.settings.late_fusion else [features]
-            return torch.cat([F.normalize(part) for part in parts], 1)
-        # Ours: visual and audio apart, each with mean square 1, as the initial weights assume.
-        parts = features.split(self.widths, 1)
-        return torch.cat([F.normalize(part).mul(part.shape[1] ** 0.5) for part in parts], 1)
+    def normalize(self, features: Tensor, gain: Tensor) -> Tensor:
+        """gain * features / |features| for (N, 1152) features. Works in `gain`, to spare memory."""
+        features = features[:, self.inputs]
+        for part in self.parts:
+            gain[:, part] /= features[:, part].norm(dim=1, keepdim=True).clamp(min=1e-6)
+        return gain.mul_(features)
+
+
+def feature_gain(width: int) -> Tensor:
+    """Our departure: a unit-length frame learns slowly, so scale it to mean square 1.
+
+    The features are whitened principal components, strongest first. Weighting component k by
+    1 / √(k + 16) gives back some of that order, which a small training set cannot learn.
+    """
+    return width * F.normalize((torch.arange(width) + 16.0).rsqrt(), dim=0)
 
 
 def dequantize(frames: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
-"""The run folder: the checkpoint, resuming or starting from it, and log.csv."""
+"""The run folder: the checkpoint, resuming from it, and log.csv."""
 
-import argparse
 import csv
 import hashlib
 import json
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-import splits
+import gap
+from data import Batch
 from flags import Recipe
 from machine import Machine
 from models import Model, Settings
@@ -22,7 +22,6 @@ from splits import Shard
 FORMAT = 1
 CHECKPOINT = "checkpoint.pt"
 SAVE_SECONDS = 120
-FREE = ("classes", "dropout", "crop")  # the settings that fine-tuning may change
 COLUMNS = ["videos", "epoch", "step", "seconds", "lr", "loss", "batch_gap", "validation_gap"]
 
 
@@ -68,62 +67,6 @@ def version_of(saved: dict[str, Any]) -> str:
     return f"{digest(saved['identity'])} at step {saved['progress']['step']}"
 
 
-def open_ensemble(
-    runs: list[Path], shards: dict[str, list[Shard]], crops: int, out: Path | None
-) -> tuple[list[Model], Path]:
-    """The runs' models and a folder for their predictions. Leaves only held-out `shards`."""
-    if not (wanted := shards["validate"] + shards["test"]):
-        raise InputError(f"{shards['train'][0].path}: train* shards are not predicted; rename it")
-    if out and (out / CHECKPOINT).exists():
-        raise InputError(f"{out} holds a run, whose CSV files would be lost; use another --out")
-    ensemble, versions, kinds = [], [], {}
-    for run in runs:
-        saved = read_checkpoint(run)
-        ensemble.append(model := restore_model(saved))
-        versions.append(version_of(saved))
-        release, classes = saved["release"], model.settings.classes
-        kinds[release, classes] = f"{run} has {classes} classes ({release or 'no'} release)"
-        if len(kinds) > 1:
-            raise InputError(f"{' but '.join(kinds.values())}; average runs with the same classes")
-        splits.check_level(wanted, model.settings.encoder)
-        splits.check_fit(shards["validate"], run, release, classes)
-        trained_on = set(saved["identity"]["train shards"])  # after --train-on-validation
-        shards["validate"] = [s for s in shards["validate"] if s.key not in trained_on]
-        if not shards["validate"] + shards["test"]:
-            raise InputError(f"{wanted[0].path}: {run} was trained on it; give held-out shards")
-    name = digest([versions, crops, [(shard.key, shard.size) for shard in wanted]])
-    return ensemble, out or Path("runs", f"predict-{name}")
-
-
-def inherit_settings(parent: dict[str, Any], changes: dict[str, Any], run: Path) -> Settings:
-    settings = parent["settings"] | changes
-    if found := differences(parent["settings"] | {k: settings[k] for k in FREE}, settings):
-        raise InputError(f"{run}: fine-tuning cannot change the model ({found[0]}); drop the flag")
-    return Settings(**settings)
-
-
-def inherit_weights(model: Model, parent: dict[str, Any], head: bool) -> None:
-    kept = {k: w for k, w in parent["weights"].items() if head or not k.startswith("head.")}
-    model.load_state_dict(model.state_dict() | kept)
-
-
-def identify(
-    args: argparse.Namespace,
-    settings: Settings,
-    recipe: Recipe,
-    shards: dict[str, list[Shard]],
-    parent: dict[str, Any] | None,
-) -> dict[str, Any]:
-    """What makes two runs the same. Defaults that follow from a size estimate stay None."""
-    return {
-        **asdict(settings),
-        **asdict(recipe),
-        **{name: getattr(args, name) for name in ("epochs", "weight_decay", "dropout", "float32")},
-        **{f"{split} shards": [shard.key for shard in shards[split]] for split in shards},
-        "init": parent and version_of(parent),
-    }
-
-
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     found = []
     for name in sorted(old.keys() | new.keys()):
@@ -158,7 +101,8 @@ class Progress:
     finished: list[bool] = field(default_factory=list)
     log: list[dict[str, float]] = field(default_factory=list)
 
-    def advance(self, reports: list[Report]) -> None:
+    def advance(self, reports: list[Report]) -> int:
+        """Count one step of all processes. Returns its number of videos."""
         self.step += 1
         for report in reports:
             if report.videos:
@@ -166,11 +110,11 @@ class Progress:
                 self.size += report.size
                 self.taken[report.group] += 1
                 self.finished[report.group] = report.last
+        return sum(report.videos for report in reports)
 
-
-def row_is_due(now: Progress) -> bool:
-    """Every step at first, every 50th from step 1,000 on, and at the end of an epoch."""
-    return now.step % min(50, 1 + now.step // 20) == 0 or all(now.finished)
+    def row_is_due(self) -> bool:
+        """Every step at first, every 50th from step 1,000 on, and at the end of an epoch."""
+        return self.step % min(50, 1 + self.step // 20) == 0 or all(self.finished)
 
 
 class Run:
@@ -228,19 +172,32 @@ class Run:
                 "any earlier checkpoint is kept. Train again with a lower --lr"
             )
 
-    def record(self, lr: float, videos: int, batch_gap: float) -> dict[str, float]:
-        """Add a row to the log, for the latest minibatch of the first process that had one."""
+    def describe(self) -> str:
+        parameters = sum(weight.numel() for weight in self.model.parameters())
+        precision = str(self.machine.dtype).removeprefix("torch.")
+        resumed = f", continuing after {self.progress.videos:,} videos"
+        return (
+            f"{self.folder}: {parameters:,} parameters, {self.model.settings.classes} classes, "
+            f"{self.recipe.epochs} epochs on {self.machine.device} in {precision}"
+        ) + (resumed if self.progress.videos else "")
+
+    def record(self, lr: float, logits: torch.Tensor, batch: Batch) -> str:
+        """Log the latest minibatch of the first process that had one, and put it in words."""
         self.check_finite()
-        each = self.machine.share((self.loss.item() / videos, batch_gap) if videos else None)
-        loss, batch_gap = next(filter(None, each))
-        now, seconds = self.progress, round(time.monotonic() - self.began, 2)
-        row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, batch_gap
+        ours = self.loss.item() / len(logits), gap.gap(logits, batch.labels)
+        loss, score = next(filter(None, self.machine.share(ours if batch.ids else None)))
+        now, seconds = self.progress, round(time.monotonic() - self.began, 3)
+        row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, score
         now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
-        return now.log[-1]
+        return f"epoch {now.epoch + 1}/{self.recipe.epochs}  loss {loss:.2f}  batch GAP {score:.3f}"
 
     def next_epoch(self) -> None:
         now = self.progress
         self.progress = replace(now, epoch=now.epoch + 1, size=0.0, taken=[], finished=[])
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self.saved_at > SAVE_SECONDS:
+            self.save()
 
     def save(self) -> None:
         """Write the checkpoint if there is anything new, then the log that goes with it."""
@@ -259,7 +216,7 @@ class Run:
                 "release": self.release,
                 "settings": asdict(self.model.settings),
                 "recipe": asdict(self.recipe),
-                "progress": asdict(now),
+                "progress": vars(now),
                 "weights": weights,
                 "optimizer": self.optimizer.state_dict(),
                 "scaler": self.scaler.state_dict(),

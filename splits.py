@@ -20,6 +20,9 @@ class Shard(NamedTuple):
     key: str  # its name and a checksum of its first video: the same wherever the file is moved
 
 
+Splits = dict[str, list[Shard]]  # "train", "validate" and "test"
+
+
 def peek(path: Path) -> Shard:
     """Describe a shard from its first video, or its first labelled one if it should have labels."""
     videos = yt8m.read_videos(path, yt8m.MAX_CLASSES)
@@ -47,9 +50,9 @@ def survey(paths: AnyPath | Iterable[AnyPath]) -> list[Shard]:
     return shards
 
 
-def assign(shards: list[Shard], unnamed: str) -> dict[str, list[Shard]]:
+def assign(shards: list[Shard], unnamed: str) -> Splits:
     """Sort shards into splits by name. Any other name goes to the split `unnamed`."""
-    splits: dict[str, list[Shard]] = {"train": [], "validate": [], "test": []}
+    splits: Splits = {"train": [], "validate": [], "test": []}
     for shard in shards:
         split = yt8m.split_of(shard.path) or unnamed
         if split != "test" and not shard.labelled:

@@ -115,7 +115,7 @@ def read_records(path: AnyPath) -> Iterator[memoryview]:
 def explain_header(header: bytes, first: bool) -> str:
     if first and header.startswith(b"\x1f\x8b"):
         return "this is a gzip file; unpack it with gunzip"
-    if first and header.isascii() and b"\0" not in header:
+    if first and re.fullmatch(rb"(\xef\xbb\xbf)?[ -~\s]+", header):
         return f"this is text (an error page or a CSV?), not a TFRecord file; {AGAIN}"
     if not any(header):
         return f"the file is padded with zeros; {AGAIN}"
@@ -214,7 +214,7 @@ def parse_video(payload: memoryview) -> Video:
 
 
 def read_videos(path: AnyPath, classes: int | None = None) -> Iterator[Video]:
-    """A shard's videos, all checked. Labels must be below `classes`, or else the release's count."""
+    """A shard's videos, all checked. Labels must be below `classes`, or the release's count."""
     number, level, release = 1, None, None
     try:
         for payload in read_records(path):
