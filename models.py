@@ -5,7 +5,7 @@ Shapes: B videos, T frames in the longest, N real frames in all, H units, D dire
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -155,6 +155,8 @@ def pack(frames: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
 class MLP(nn.Sequential):
     """The paper's first model: hidden layers on the mean frame."""
 
+    width: int  # of the descriptor
+
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
         for _ in range(settings.layers):
@@ -165,6 +167,8 @@ class MLP(nn.Sequential):
 
 class Stack(nn.Module):
     """Stacked LSTM layers (Figure 1), pooled at their end or at three points (Figure 2)."""
+
+    width: int  # of the descriptor
 
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
@@ -243,9 +247,11 @@ class LSTM(nn.Module):
 
     def scan(self, x: Tensor, sizes: list[int], direction: int) -> Tensor:
         """The LSTM's equations, forward in time (direction 0) or backward (1)."""
-        W, U, *biases = self.stock.all_weights[direction]
+        W, U, *biases = cast(list[Tensor], self.stock.all_weights[direction])
         H, way = U.shape[1], -1 if direction else 1
-        projected = F.linear(x, W, sum(biases) if biases else None)  # W x + b for all steps at once
+        projected = F.linear(
+            x, W, torch.add(*biases) if biases else None
+        )  # W x + b for all steps at once
         U = U.to(projected.dtype)
         previous: list[Tensor] = []
         steps = RecurrentGradient.apply(projected, U, previous, way).split(sizes)

@@ -1,6 +1,7 @@
 """What every command needs and the paper never mentions: errors, whole files, CSV tables."""
 
 import csv
+import io
 import itertools
 import os
 import sys
@@ -19,6 +20,8 @@ class InputError(ValueError):
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """End a command with one message, not a traceback, where the fault is not in the code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except InputError as error:
@@ -63,7 +66,7 @@ def read_table(path: AnyPath, *layouts: tuple[str, str]) -> Iterator[tuple[int, 
                     row.pop()
                 if row and [cell.strip().lower() for cell in row] != header:  # joined files
                     last = len(header) - 1  # Google's names hold unquoted commas: rejoin them
-                    row = [*row[:last], separator.join(row[last:]), *[""] * last]
+                    row = [*row[:last], ",".join(row[last:]), *[""] * last]
                     yield start + rows.line_num, row[key], row[value]
         except UnicodeDecodeError:
             raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None

@@ -46,8 +46,8 @@ def training(args: Namespace, shards: Splits, machine: Machine) -> runs.Run:
             release = parent["release"]
     else:
         name = args.model or ("mlp" if labelled[0].level == "video-level" else "attention")
-        classes = args.classes or splits.count_classes(labelled)
-        settings = Settings(**MODELS[name] | changes | {"classes": classes})
+        changes["classes"] = args.classes or splits.count_classes(labelled)
+        settings = Settings(**MODELS[name] | changes)
     splits.check_level(labelled, settings.encoder)
     recipe, dropout = flags.choose_recipe(args, splits.estimate_videos(shards["train"]))
     if recipe.train_crops > 1 and not settings.crop:

@@ -141,7 +141,7 @@ class Run:
         self.model, self.recipe = model.to(machine.device), recipe
         matrices = [weight for weight in model.parameters() if weight.ndim > 1]
         vectors = [weight for weight in model.parameters() if weight.ndim == 1]
-        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        groups: list[Any] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
         self.scaler = torch.amp.GradScaler(enabled=machine.dtype == torch.float16)
         if saved:
@@ -182,11 +182,14 @@ class Run:
         ) + (resumed if self.progress.videos else "")
 
     def record(self, lr: float, logits: torch.Tensor, batch: Batch) -> str:
-        """Log the latest minibatch of the first process that had one, and put it in words."""
+        """Log the largest of the processes' latest minibatches, and put it in words."""
         self.check_finite()
-        ours = self.loss.item() / len(logits), gap.gap(logits, batch.labels)
-        loss, score = next(filter(None, self.machine.share(ours if batch.ids else None)))
+        ours = len(batch.ids), self.loss.item() / len(logits), gap.gap(logits, batch.labels)
+        videos, loss, score = max(self.machine.share(ours))
         now, seconds = self.progress, round(time.monotonic() - self.began, 3)
+        leftover = all(now.finished) and videos < self.recipe.batch_size / 2
+        if leftover and now.log and now.log[-1]["epoch"] > now.epoch:  # too few videos to go by
+            loss, score = now.log[-1]["loss"], now.log[-1]["batch_gap"]
         row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, score
         now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
         return f"epoch {now.epoch + 1}/{self.recipe.epochs}  loss {loss:.2f}  batch GAP {score:.3f}"

@@ -239,6 +239,8 @@ def test_a_refused_write_leaves_the_old_file():
     shard("a", video("old"))
     with pytest.raises(InputError, match="a, video 2: .*quantize"):
         shard("a", video(), floats)
+    with pytest.raises(InputError, match="record 2: its level"):
+        shard("a", video(), means())
     assert [v.id for v in yt8m.read_videos("a")] == ["old"] and os.listdir() == ["a"]
 
 

@@ -25,6 +25,7 @@ STEP, LOWEST = 4 / 255, 4 / 512 - 2  # a stored byte q stands for q * STEP + LOW
 CLASSES = {2017: 4716, 2018: 3862}  # the two releases also number their classes differently
 MAX_FRAMES, MAX_RECORD_BYTES, MAX_CLASSES = 100_000, 256 << 20, 100_000  # 27 hours of frames
 SHARD_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # these would garble a terminal or a CSV row
 AGAIN, REWRITE = "download it again", "write it with yt8m.write_videos (see docs/data.md)"
 
 
@@ -95,7 +96,7 @@ def frame_record(payload: bytes) -> bytes:
 
 
 def read_records(path: AnyPath) -> Iterator[memoryview]:
-    with open(path, "rb", buffering=1 << 16) as file:
+    with open(path, "rb") as file:
         if not file.peek(1):
             raise InputError(f"the file is empty; {AGAIN}")
         while header := file.read(12):
@@ -204,7 +205,7 @@ def parse_video(payload: memoryview) -> Video:
 
     key, release = ("video_id", 2017) if "video_id" in context else ("id", 2018)
     id = b"".join(context[key].bytes_list.value).decode()
-    if not id or re.search(r"[\x00-\x1f\x7f]", id):
+    if not id or CONTROL.search(id):
         raise InputError(f"its id is missing or holds control characters; {REWRITE}")
     if context["labels"].WhichOneof("kind") not in ("int64_list", None):
         raise InputError(f"its labels are not integers; {REWRITE}")
@@ -267,11 +268,12 @@ def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
     with replacing(path, "wb") as file:
         for number, video in enumerate(videos, 1):
             try:
-                payload = serialize_video(video)
-                check_labels(parse_video(memoryview(payload)), None)
+                file.write(frame_record(serialize_video(video)))
             except (TypeError, ValueError) as error:
                 raise InputError(f"{path}, video {number}: {error}") from None
-            file.write(frame_record(payload))
+        file.flush()
+        for _ in read_videos(file.name):  # the reader has the checks
+            pass
 
 
 def read_names(path: AnyPath, classes: int) -> list[str]:
@@ -280,7 +282,7 @@ def read_names(path: AnyPath, classes: int) -> list[str]:
     for line, label, name in read_table(path, ("label_id", "label_name"), ("Index", "Name")):
         if not re.fullmatch(r"\s*\d{1,9}\s*", label) or int(label) in names:
             raise InputError(f"{path}, line {line}: {label!r} is not a new label number; fix it")
-        names[int(label)] = " ".join(name.split())
+        names[int(label)] = " ".join(CONTROL.sub(" ", name).split())
     if (count := max(names, default=-1) + 1) != classes:
         raise InputError(f"{path}: names {count} classes, not the model's {classes}; use its list")
     return [names.get(label) or f"topic {label}" for label in range(classes)]

@@ -253,7 +253,8 @@ CONTENDERS: dict[str, Callable[[list[str]], Round]] = {
     "gap heap": partial(scorer, False),
     "job ours": our_job,
     "job plain": plain_job,
-} | {
+}
+CONTENDERS |= {
     f"{precision} {name}": partial(step, name, precision == "float32")
     for precision in ("mixed", "float32")
     for name in ("attention", "layernorm", "packed", "padded", "products")
