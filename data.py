@@ -1,12 +1,15 @@
 """Videos to batches: crop, shuffle, pad and share out. Also the synthetic dataset."""
 
+import atexit
 import itertools
 import math
 import os
 import random
 import signal
+import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,7 +163,7 @@ def read(
     epoch: Epoch, workers: int, pin: bool = False, shield: bool = False
 ) -> Generator[Batch, None, None]:
     """Run an epoch in `workers` processes. With `shield` they outlive Ctrl-C, until closed."""
-    init = ignore_signals if shield else None
+    init = partial(start_worker, shield)
     options: dict[str, Any] = {"pin_memory": pin, "collate_fn": unchanged, "worker_init_fn": init}
     batches: Any = iter(DataLoader(epoch, batch_size=None, num_workers=workers, **options))
     try:
@@ -177,9 +180,18 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
-def ignore_signals(_worker: int) -> None:
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
+def start_worker(shield: bool, _worker: int) -> None:
+    if shield:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    atexit.register(finish_sending)
+
+
+def finish_sending() -> None:
+    """A spawned worker aborts if it exits while its queue's thread is still handling a tensor."""
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join(timeout=2)
 
 
 def loader(
