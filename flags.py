@@ -40,9 +40,8 @@ def choose_recipe(args: argparse.Namespace, videos: int) -> tuple[Recipe, float]
     lr = args.lr or 1e-3 * (1 + small)
     steps = max(1000, epochs * crops * videos / (args.batch_size or Recipe.batch_size))
     restraint = min(1, max(0, (epochs * crops - 5) / 35))  # none up to 5 passes, all from 40 on
-    decay = (
-        0 if args.init else 6 * restraint / (lr * steps)
-    )  # total shrinkage is decay * lr * steps
+    # Over a whole run, decay shrinks the weights by about decay * lr * steps: we fix that product.
+    decay = 0 if args.init else 6 * restraint / (lr * steps)
     chosen: dict[str, Any] = {"epochs": epochs, "lr": lr, "weight_decay": decay}
     dropout = 0.3 * restraint if args.dropout is None else args.dropout
     return Recipe(**chosen | given(args, Recipe)), dropout
@@ -98,9 +97,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--data", nargs="+", action="extend", metavar="PATH", help="shards, folders, globs"
-    )
+    source.add_argument("--data", nargs="+", action="extend", metavar="PATH", help="the shards")
     source.add_argument("--demo", action="store_true", help="a small model on synthetic data")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--model", choices=models.MODELS, help="default: attention, or mlp on video-level shards")

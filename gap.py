@@ -152,16 +152,13 @@ def read_submission(path: AnyPath, truth: dict[str, Sequence[int]], classes: int
     for line, id, text in read_table(path, HEADER):
         id, words = id if id in known else id.strip(), text.split()
         try:
+            if id not in known:
+                raise ValueError(f"the id {id!r} is not in --data; check both")
             if id not in truth:
-                cause = (
-                    "is repeated; keep one row" if id in known else "is not in --data; check both"
-                )
-                raise ValueError(f"the id {id!r} {cause}")
+                raise ValueError(f"the id {id!r} is repeated; keep one row")
             labels, scores = parse_pairs(words)
             if labels and not 0 <= min(labels) <= max(labels) < classes:
-                raise ValueError(
-                    f"a label is outside 0 to {classes - 1}; is it the other release's?"
-                )
+                raise ValueError(f"a label is outside 0 to {classes - 1}; check the release")
             if len(set(labels)) < len(labels):
                 raise ValueError("a label is repeated; give each one once")
         except ValueError as error:

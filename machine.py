@@ -18,6 +18,7 @@ import data
 from plumbing import InputError
 
 Value = TypeVar("Value")
+CLEAR_REST_OF_LINE = "\x1b[K"
 
 
 class Machine:
@@ -26,9 +27,9 @@ class Machine:
     ) -> None:
         self.rank, self.world = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
         name = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self.device = torch.device(
-            f"cuda:{os.getenv('LOCAL_RANK', '0')}" if name == "cuda" else name
-        )
+        if name == "cuda":  # under torchrun, each process has its own
+            name += ":" + os.getenv("LOCAL_RANK", "0")
+        self.device = torch.device(name)
         self.cuda = self.device.type == "cuda"
         if self.cuda:
             if self.device.index >= torch.cuda.device_count():
@@ -60,9 +61,8 @@ class Machine:
         """Print a line. On a terminal, the next one takes the place of a `passing` one."""
         if self.rank == 0:
             terminal = sys.stdout.isatty()
-            print(
-                text + "\x1b[K" * terminal, end="\r" if terminal and passing else "\n", flush=True
-            )
+            end = "\r" if terminal and passing else "\n"
+            print(text + CLEAR_REST_OF_LINE * terminal, end=end, flush=True)
 
     def parallel(self, model: nn.Module) -> nn.Module:
         """The model, made to average its gradients with those of the other processes."""
@@ -147,10 +147,8 @@ class Meter:
         now = time.perf_counter()
         if always or now - self.shown_at > (0.2 if sys.stdout.isatty() else 10):
             self.shown_at, seconds = now, now - self.began
-            left = timedelta(
-                seconds=round(seconds * max(0, 1 - done) / (done - self.done_at_start))
-            )
-            text += f"  {self.videos / seconds:,.0f} videos/s  {left} left"
+            left = round(seconds * max(0, 1 - done) / (done - self.done_at_start))
+            text += f"  {self.videos / seconds:,.0f} videos/s  {timedelta(seconds=left)} left"
             if self.waited > 0.2 * seconds:
                 text += f"  waiting for data {self.waited / seconds:.0%}"
             self.machine.say(text, passing=not always)

@@ -249,9 +249,8 @@ class LSTM(nn.Module):
         """The LSTM's equations, forward in time (direction 0) or backward (1)."""
         W, U, *biases = cast(list[Tensor], self.stock.all_weights[direction])
         H, way = U.shape[1], -1 if direction else 1
-        projected = F.linear(
-            x, W, torch.add(*biases) if biases else None
-        )  # W x + b for all steps at once
+        b = torch.add(*biases) if biases else None
+        projected = F.linear(x, W, b)  # W x + b for all steps at once
         U = U.to(projected.dtype)
         previous: list[Tensor] = []
         steps = RecurrentGradient.apply(projected, U, previous, way).split(sizes)

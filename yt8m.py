@@ -68,12 +68,11 @@ def find_shards(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
         if not files:
             raise InputError(f"{given}: no *.tfrecord shards here; check the path")
         for file in sorted(set(map(Path, files))):
-            if (
-                file.suffix != ".json"
-                and found.setdefault(os.path.realpath(file), file) is not file
-            ):
+            if file.suffix == ".json":  # the download script keeps its plan beside the shards
+                continue
+            if found.setdefault(os.path.realpath(file), file) is not file:
                 raise InputError(f"{file}: this shard is given twice; give each one once")
-    if not found:  # the download script keeps its plan in JSON files beside the shards
+    if not found:
         raise InputError(f"{paths}: no shards here, only JSON; check the path")
     return sorted(found.values(), key=lambda file: (file.name, file))
 
@@ -154,9 +153,8 @@ def view_frames(frames: memoryview, name: str, width: int) -> np.ndarray:
     rows = rows.reshape(-1, 9 + width)
     if rows.size != len(frames) or rows[:, :9].tobytes() != FRAME_PREFIX[width] * len(rows):
         first = proto.Feature.FromString(next(fields(frames))[1])
-        cause = (
-            "floats, not bytes" if first.HasField("float_list") else f"not all {width} bytes wide"
-        )
+        floats = first.HasField("float_list")
+        cause = "floats, not bytes" if floats else f"not all {width} bytes wide"
         raise InputError(f"its {name} frames are {cause}; {REWRITE}")
     return rows[:, 9:]
 
@@ -244,9 +242,8 @@ def check_labels(video: Video, classes: int | None) -> None:
 def serialize_video(video: Video) -> bytes:
     record = proto.SequenceExample()  # without frames, its bytes are those of an Example
     context = record.context.feature
-    context["video_id" if video.release == 2017 else "id"].bytes_list.value.append(
-        video.id.encode()
-    )
+    key = "video_id" if video.release == 2017 else "id"
+    context[key].bytes_list.value.append(video.id.encode())
     context["labels"].int64_list.value.extend(video.labels)
     if video.release is None:
         context["own"].int64_list.value.append(1)
