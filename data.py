@@ -1,7 +1,6 @@
 """Videos to batches: crop, shuffle, pad and share out. Also the synthetic dataset."""
 
 import atexit
-import itertools
 import math
 import os
 import random
@@ -144,10 +143,18 @@ class Epoch(IterableDataset[Batch | InputError]):
 
     def batches(self, group: int) -> Iterator[Batch]:
         rng = random.Random(f"{self.seed} {group}")
-        clips = self.clips(self.files[group :: len(self.taken)], rng)
+        clips = self.clips(self.shards_of(group), rng)
         lists = batched(shuffled(clips, rng) if self.seed else clips, self.batch_size)
-        for batch, last in itertools.islice(lists, self.taken[group], None):
-            yield pad(batch, self.classes)._replace(group=group, last=last)
+        for number, (batch, last) in enumerate(lists):
+            if number >= self.taken[group] or last:  # it ends even if a shard came back shorter
+                yield pad(batch, self.classes)._replace(group=group, last=last)
+
+    def shards_of(self, group: int) -> list[Path]:
+        """Shuffle the shards, then deal them out to the groups."""
+        files = self.files.copy()
+        if self.seed:
+            random.Random(self.seed).shuffle(files)
+        return files[group :: len(self.taken)]
 
     def clips(self, files: list[Path], rng: random.Random) -> Iterator[Clip]:
         for file in files:
@@ -164,7 +171,7 @@ def read(
 ) -> Generator[Batch, None, None]:
     """Run an epoch in `workers` processes. With `shield` they outlive Ctrl-C, until closed."""
     init = partial(start_worker, shield)
-    options: dict[str, Any] = {"pin_memory": pin, "collate_fn": unchanged, "worker_init_fn": init}
+    options: dict[str, Any] = {"pin_memory": pin, "collate_fn": hand_over, "worker_init_fn": init}
     batches: Any = iter(DataLoader(epoch, batch_size=None, num_workers=workers, **options))
     try:
         for batch in batches:
@@ -176,7 +183,14 @@ def read(
             batches._shutdown_workers()  # now, not whenever the iterator is collected
 
 
-def unchanged(batch: Any) -> Any:
+def hand_over(batch: Any) -> Any:
+    """A worker's batch goes to shared memory. Left to its queue, a failure would hang the run."""
+    if get_worker_info() and isinstance(batch, Batch):
+        try:
+            for tensor in batch.frames, batch.lengths, batch.labels:
+                tensor.share_memory_()
+        except RuntimeError as error:
+            return InputError(f"{error}; enlarge /dev/shm (docker --shm-size), or use --workers 0")
     return batch
 
 

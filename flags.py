@@ -40,7 +40,8 @@ def choose_recipe(args: argparse.Namespace, videos: int) -> tuple[Recipe, float]
     lr = args.lr or 1e-3 * (1 + small)
     steps = max(1000, epochs * crops * videos / (args.batch_size or Recipe.batch_size))
     restraint = min(1, max(0, (epochs * crops - 5) / 35))  # none up to 5 passes, all from 40 on
-    # Over a whole run, decay shrinks the weights by about decay * lr * steps: we fix that product.
+    # Decay shrinks the weights in step with decay * lr * steps, so we fix that product. A run
+    # under 1,000 steps counts as 1,000, or each of its steps would wipe out too much.
     decay = 0 if args.init else 6 * restraint / (lr * steps)
     chosen: dict[str, Any] = {"epochs": epochs, "lr": lr, "weight_decay": decay}
     dropout = 0.3 * restraint if args.dropout is None else args.dropout
@@ -64,7 +65,7 @@ def device(text: str) -> str:
 
 
 FIELDS = {  # name: (help, the type of a number)
-    "classes": ("default: the checkpoint's, else the release's", number(int, 1, yt8m.MAX_CLASSES)),
+    "classes": ("default: those of --init, else the release's", number(int, 1, yt8m.MAX_CLASSES)),
     "encoder": ("an LSTM on the frames, or an MLP on their mean", None),
     "hidden": ("units in a layer (1024); scales late fusion's widths", number(int, 1, 8192)),
     "layers": ("LSTM layers (2), or the MLP's hidden layers (1)", number(int, 1, 16)),

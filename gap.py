@@ -24,11 +24,14 @@ Array = np.ndarray | torch.Tensor
 
 
 def average_precision(scores: np.ndarray, hits: np.ndarray, positives: int) -> float:
-    """Sort all predictions by score; sum the precision at each hit; divide by all true labels."""
+    """Sum the precision at each hit, and divide by the number of all true labels.
+
+    At the k-th best hit, precision = k / (k + the misses that score at least as high).
+    """
     misses = np.sort(scores[~hits])
-    right = np.arange(1, np.count_nonzero(hits) + 1)  # hits so far, at each hit from the best down
-    wrong = len(misses) - np.searchsorted(misses, np.sort(scores[hits]))[::-1]  # a tie counts too
-    return float((right / (right + wrong)).sum() / positives) if positives else 0.0
+    k = np.arange(1, np.count_nonzero(hits) + 1)
+    misses_above = len(misses) - np.searchsorted(misses, np.sort(scores[hits]))[::-1]
+    return float((k / (k + misses_above)).sum() / positives) if positives else 0.0
 
 
 def best(scores: np.ndarray, count: int = TOP) -> tuple[np.ndarray, np.ndarray]:

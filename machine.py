@@ -26,9 +26,12 @@ class Machine:
         self, device: str | None = None, workers: int | None = None, float32: bool = False
     ) -> None:
         self.rank, self.world = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+        neighbours = int(os.getenv("LOCAL_WORLD_SIZE", "1"))  # processes on this machine
         name = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if name == "cuda":  # under torchrun, each process has its own
             name += ":" + os.getenv("LOCAL_RANK", "0")
+        elif name != "cpu" and neighbours > 1:
+            raise InputError(f"--device {name} would put all processes on one GPU; leave it out")
         self.device = torch.device(name)
         self.cuda = self.device.type == "cuda"
         if self.cuda:
@@ -42,10 +45,13 @@ class Machine:
         if float32:
             self.dtype = torch.float32
         # A CPU's cores are better spent on the model; a GPU leaves them free for reading.
-        cores = (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+        cores = (os.cpu_count() or 1) // neighbours
         self.workers = max(1, min(8, cores - 1)) * self.cuda if workers is None else workers
-        self.readers = self.world * max(1, self.workers)
         self.failed = self.stopping = False
+
+    @property
+    def readers(self) -> int:
+        return self.world * max(1, self.workers)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -90,10 +96,11 @@ class Machine:
 
     @contextmanager
     def together(self) -> Iterator[Self]:
-        """Join the other processes. An error reaches them at their next `share`: none hangs."""
+        """Join the other processes. An InputError reaches them at their next `share`."""
         if self.world > 1:  # shards are uneven: one process may wait hours for another's validation
             backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=1))
+            self.workers = min(self.share(self.workers))  # all must deal the shards alike
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as Ctrl-C does
         try:
             yield self
@@ -103,7 +110,8 @@ class Machine:
                 self.share(error)
             raise
         except torch.OutOfMemoryError:
-            raise InputError(f"{self.device} is out of memory; lower --batch-size") from None
+            advice = "train with a lower --batch-size, or predict with --device cpu"
+            raise InputError(f"{self.device} is out of memory; {advice}") from None
         except RuntimeError as error:
             if not str(error).startswith("DataLoader worker"):
                 raise

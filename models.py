@@ -75,6 +75,7 @@ class Model(nn.Module):
         super().__init__()
         self.settings = settings
         visual, audio = slice(0, RGB), slice(RGB, RGB + AUDIO)
+        # The columns of a frame that the model sees.
         self.inputs = {"visual": visual, "audio": audio}.get(settings.inputs, slice(None))
         # The authors give a frame length 1, and treat visual and audio apart only in late fusion.
         apart = settings.inputs == "both" and (settings.late_fusion or settings.normalize != "l2")
@@ -105,7 +106,10 @@ class Model(nn.Module):
             return self.head(descriptor.to(self.head.bias.dtype))
 
     def normalize(self, features: Tensor, gain: Tensor) -> Tensor:
-        """gain * features / |features| for (N, 1152) features. Works in `gain`, to spare memory."""
+        """gain * features / |features|. The gain has a row for each frame, and holds the dropout.
+
+        The result overwrites `gain`, to spare memory.
+        """
         features = features[:, self.inputs]
         for part in self.parts:
             gain[:, part] /= features[:, part].norm(dim=1, keepdim=True).clamp(min=1e-6)
@@ -142,12 +146,14 @@ def pack(frames: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
     """Drop the padding: all first frames, then all second frames, ..., longest video first.
 
     Returns the (N, 1152) frames, the (T,) number of videos still running at each step, the (N,)
-    video of each row and the (B, T) row of each frame.
+    video of each row and the (B, T) row of each frame. For lengths [2, 3], these three are
+    [2, 2, 1], [1, 0, 1, 0, 1] and [[1, 3, padding], [0, 2, 4]].
     """
     B, T, _ = frames.shape
-    places = torch.arange(B * T).view(B, T)
+    places = torch.arange(B * T).view(B, T)  # pack these, to learn where each row comes from
     order = pack_padded_sequence(places, lengths, batch_first=True, enforce_sorted=False)
-    rows, _ = pad_packed_sequence(order._replace(data=torch.arange(len(order.data))), True)
+    numbered = order._replace(data=torch.arange(len(order.data)))
+    rows, _ = pad_packed_sequence(numbered, batch_first=True)  # and where each frame went
     source = order.data.to(frames.device, non_blocking=True)
     return frames.flatten(0, 1).index_select(0, source), order.batch_sizes, source // T, rows
 
@@ -184,20 +190,21 @@ class Stack(nn.Module):
             width = layer.width
         self.width, self.directions = width, 1 + both_ways
         self.thirds = [3] if settings.pooling == "last" else [1, 2, 3]
-        self.judge = None
+        self.attention = None
         if settings.pooling == "adaptive":  # the authors thought one linear layer too weak
-            self.judge = nn.Sequential(nn.Linear(3 * width, 64), nn.Tanh(), nn.Linear(64, 3))
+            self.attention = nn.Sequential(nn.Linear(3 * width, 64), nn.Tanh(), nn.Linear(64, 3))
 
     def forward(self, x: Tensor, sizes: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
         for layer in self.layers:
             x = layer(x, sizes)  # (N, D * H)
-        frames = pooling_frames(lengths, self.thirds)[..., : self.directions]  # (B, points, D)
-        chosen = rows.gather(1, frames.flatten(1)).view_as(frames) * self.directions
-        chosen = (chosen + torch.arange(self.directions)).to(x.device, non_blocking=True)
-        points = F.embedding(chosen, x.view(len(x) * self.directions, -1)).flatten(2)
-        if self.judge is None:  # the paper's "attention": equal weights over (B, points, D * H)
+        frames, picked = pooling_frames(lengths, self.thirds), []
+        for direction, outputs in enumerate(x.chunk(self.directions, 1)):  # each has its own points
+            at = rows.gather(1, frames[..., direction]).to(x.device, non_blocking=True)
+            picked.append(outputs.index_select(0, at.flatten()).unflatten(0, at.shape))
+        points = torch.cat(picked, 2)  # (B, points, D * H)
+        if self.attention is None:  # the paper's "attention": equal weights
             return points.mean(1)
-        weights = self.judge(points.flatten(1)).softmax(1)  # (B, 3)
+        weights = self.attention(points.flatten(1)).softmax(1)  # (B, 3)
         return (weights[..., None] * points).sum(1)
 
 
@@ -233,7 +240,8 @@ class LSTM(nn.Module):
         if layer_norm:  # a gain and a shift for each gate and for the cell state, per direction
             D = 1 + both_ways
             self.gate_gain = nn.ParameterList(torch.ones(4 * hidden) for _ in range(D))
-            self.gate_shift = nn.ParameterList(forget_bias.clone() for _ in range(D))
+            # A little noise: on silent audio all would be zero, where the norm's slope explodes.
+            self.gate_shift = nn.ParameterList(torch.normal(forget_bias, 0.1) for _ in range(D))
             self.cell_norm = nn.ModuleList(nn.LayerNorm(hidden) for _ in range(D))
         for name, bias in self.stock.named_parameters():
             if name.startswith("bias"):  # it has two biases, which add up
@@ -252,11 +260,12 @@ class LSTM(nn.Module):
         b = torch.add(*biases) if biases else None
         projected = F.linear(x, W, b)  # W x + b for all steps at once
         U = U.to(projected.dtype)
+        # For speed alone, U gets its gradient from RecurrentGradient, and so is detached below.
         previous: list[Tensor] = []
         steps = RecurrentGradient.apply(projected, U, previous, way).split(sizes)
         h, c, outputs = projected.new_zeros(0, H), W.new_zeros(0, H), []  # c stays float32
         for step in steps[::way]:
-            if change := len(step) - len(h):  # videos end; going backward, they start from zero
+            if change := len(step) - len(h):  # drop videos that ended, or start new ones at 0
                 h, c = F.pad(h, (0, 0, 0, change)), F.pad(c, (0, 0, 0, change))
             previous.append(h.detach())
             gates = torch.addmm(step, h, U.detach().T)  # W x + b + U h

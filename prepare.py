@@ -44,6 +44,7 @@ def training(args: Namespace, shards: Splits, machine: Machine) -> runs.Run:
         if not args.classes:
             splits.check_fit(labelled, args.init, parent["release"], settings.classes)
             release = parent["release"]
+        hold_out(shards, args.init, parent, machine)
     else:
         name = args.model or ("mlp" if labelled[0].level == "video-level" else "attention")
         changes["classes"] = args.classes or splits.count_classes(labelled)
@@ -67,8 +68,9 @@ def training(args: Namespace, shards: Splits, machine: Machine) -> runs.Run:
         **{f"{split} shards": [shard.key for shard in shards[split]] for split in shards},
         "float32": args.float32,
         "init": parent and runs.version_of(parent),
+        "inherited shards": trained_on(parent) if parent else [],
     }
-    folder = args.out or Path("runs", f"{name}-{runs.digest(identity)}")
+    folder = args.out or Path("runs", f"{name}-{runs.digest(identity | {'test shards': []})}")
     return runs.Run(folder, identity, labelled, release, model, recipe, machine)
 
 
@@ -77,6 +79,19 @@ def inherit_settings(run: Path, theirs: dict[str, Any], changes: dict[str, Any])
         if name not in ("classes", "dropout", "crop") and value != theirs[name]:
             raise InputError(f"{run} has {name} {theirs[name]}, which --init keeps; drop the flag")
     return Settings(**theirs | changes)
+
+
+def trained_on(saved: dict[str, Any]) -> list[str]:
+    return sorted({*saved["identity"]["train shards"], *saved["identity"]["inherited shards"]})
+
+
+def hold_out(shards: Splits, run: Path, saved: dict[str, Any], machine: Machine) -> None:
+    """After --train-on-validation, most validation shards would flatter a run: drop those."""
+    seen = set(trained_on(saved))
+    held_out = [shard for shard in shards["validate"] if shard.key not in seen]
+    if left_out := len(shards["validate"]) - len(held_out):
+        machine.say(f"leaving out {left_out} validation shards that {run} was trained on")
+    shards["validate"] = held_out
 
 
 def ensemble(folders: list[Path], shards: Splits, machine: Machine) -> tuple[list[Model], str]:
@@ -96,13 +111,9 @@ def ensemble(folders: list[Path], shards: Splits, machine: Machine) -> tuple[lis
         splits.check_fit(shards["validate"], run, release, classes)
         if saved["progress"]["epoch"] < saved["recipe"]["epochs"]:
             machine.say(f"{run} has not finished training")
-        trained_on = set(saved["identity"]["train shards"])  # after --train-on-validation
-        held_out = [shard for shard in shards["validate"] if shard.key not in trained_on]
-        if not held_out + shards["test"]:
+        hold_out(shards, run, saved, machine)
+        if not shards["validate"] + shards["test"]:
             raise InputError(f"{wanted[0].path}: {run} was trained on it; give held-out shards")
-        if left_out := len(shards["validate"]) - len(held_out):
-            machine.say(f"leaving out {left_out} validation shards that {run} was trained on")
-        shards["validate"] = held_out
     return models, runs.digest([versions, [(shard.key, shard.size) for shard in wanted]])
 
 

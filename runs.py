@@ -3,21 +3,25 @@
 import csv
 import hashlib
 import json
+import os
 import time
 import zipfile
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+import data
 import gap
-from data import Batch
+import splits
 from flags import Recipe
-from machine import Machine
+from machine import Machine, Meter
 from models import Model, Settings
 from plumbing import InputError, replacing
-from splits import Shard
+from splits import Shard, Splits
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.pt"
@@ -131,7 +135,7 @@ class Run:
         machine: Machine,
     ) -> None:
         self.folder, self.identity, self.release, self.machine = folder, identity, release, machine
-        self.sizes = [f"{shard.path.name} {shard.size}" for shard in shards]
+        self.editions = [splits.edition(shard) for shard in shards]
         self.progress = Progress()
         saved = read_checkpoint(folder) if (folder / CHECKPOINT).exists() else None
         if saved:
@@ -151,15 +155,19 @@ class Run:
         if len(set(machine.share((digest(identity), self.progress.step)))) > 1:
             raise InputError(f"{folder}: the machines see different files; use a shared drive")
         folder.mkdir(parents=True, exist_ok=True)
-        self.loss = torch.zeros(())  # of the latest step
+        self.loss = self.logits = torch.zeros(())  # of the latest step
         self.saved_as = self.progress.epoch, self.progress.step
         self.saved_at = time.monotonic()
         self.began = self.saved_at - self.progress.seconds
 
     def check_same(self, saved: dict[str, Any]) -> None:
-        found = differences(saved["identity"], self.identity)
+        old, new = saved["identity"], self.identity
+        # Test shards change no weight. They matter only if test.csv would lose some of its rows.
+        if not new["test shards"] or set(old["test shards"]) <= set(new["test shards"]):
+            old = old | {"test shards": new["test shards"]}
+        found = differences(old, new)
         if saved["progress"]["epoch"]:  # until then, a broken download may still be replaced
-            found = found or differences({"shards": saved["sizes"]}, {"shards": self.sizes})
+            found = found or differences({"shards": saved["editions"]}, {"shards": self.editions})
         if found:
             raise InputError(
                 f"{self.folder} holds another run: {'; '.join(found)}. Use another --out"
@@ -172,18 +180,43 @@ class Run:
                 "any earlier checkpoint is kept. Train again with a lower --lr"
             )
 
-    def describe(self) -> str:
+    def describe(self, shards: Splits) -> str:
         parameters = sum(weight.numel() for weight in self.model.parameters())
         precision = str(self.machine.dtype).removeprefix("torch.")
         resumed = f", continuing after {self.progress.videos:,} videos"
+        counts = ", ".join(f"{len(shards[split]):,} {split}" for split in shards)
         return (
+            f"shards: {counts}\n"
             f"{self.folder}: {parameters:,} parameters, {self.model.settings.classes} classes, "
             f"{self.recipe.epochs} epochs on {self.machine.device} in {precision}"
         ) + (resumed if self.progress.videos else "")
 
-    def record(self, lr: float, logits: torch.Tensor, batch: Batch) -> str:
+    def steps(self, epoch: data.Epoch) -> Generator[tuple[data.Batch, float], None, None]:
+        """Each batch, with the share of the run that is over. All processes take equally many."""
+        now, machine, total = self.progress, self.machine, sum(map(os.path.getsize, epoch.files))
+        idle = data.nothing(epoch.classes)  # a process whose shards have run out steps on with this
+        meter = Meter(machine, (now.epoch + now.size / total) / self.recipe.epochs)
+        with closing(machine.read(epoch)) as batches:
+            while not all(now.finished):
+                with meter.waiting():
+                    batch = next(batches, idle)
+                ours = Report(len(batch.ids), batch.size, batch.group, batch.last, machine.stopping)
+                reports = machine.share(ours)  # one from each process
+                if any(report.stop for report in reports):
+                    return
+                middle = now.size + sum(report.size for report in reports) / 2  # of this step
+                done = (now.epoch + middle / total) / self.recipe.epochs
+                yield batch, done
+                meter.videos += now.advance(reports)
+                if now.row_is_due():  # the only time that we wait for a GPU
+                    meter.show(self.record(batch), done, always=all(now.finished))
+                if time.monotonic() - self.saved_at > SAVE_SECONDS:
+                    self.save()
+
+    def record(self, batch: data.Batch) -> str:
         """Log the largest of the processes' latest minibatches, and put it in words."""
         self.check_finite()
+        logits, lr = self.logits, self.optimizer.param_groups[0]["lr"]
         ours = len(batch.ids), self.loss.item() / len(logits), gap.gap(logits, batch.labels)
         videos, loss, score = max(self.machine.share(ours))
         now, seconds = self.progress, round(time.monotonic() - self.began, 3)
@@ -198,10 +231,6 @@ class Run:
         now = self.progress
         self.progress = replace(now, epoch=now.epoch + 1, size=0.0, taken=[], finished=[])
 
-    def save_if_due(self) -> None:
-        if time.monotonic() - self.saved_at > SAVE_SECONDS:
-            self.save()
-
     def save(self) -> None:
         """Write the checkpoint if there is anything new, then the log that goes with it."""
         now = self.progress
@@ -215,7 +244,7 @@ class Run:
             saved = {
                 "format": FORMAT,
                 "identity": self.identity,
-                "sizes": self.sizes,
+                "editions": self.editions,
                 "release": self.release,
                 "settings": asdict(self.model.settings),
                 "recipe": asdict(self.recipe),

@@ -33,6 +33,11 @@ def peek(path: Path) -> Shard:
     return Shard(path, path.stat().st_size, first.level, video.release, bool(video.labels), key)
 
 
+def edition(shard: Shard) -> str:
+    """Tells two versions of a shard apart. Users' own may get new labels at the same size."""
+    return f"{shard.path.name} {shard.size if shard.release else yt8m.checksum(shard.path)}"
+
+
 def survey(paths: AnyPath | Iterable[AnyPath]) -> list[Shard]:
     shards = [peek(path) for path in yt8m.find_shards(paths)]
     for kinds in (

@@ -194,7 +194,7 @@ TERABYTES = (5 << 40).to_bytes(8, "little")
         (lambda whole: b"VideoId,LabelConfidencePairs\n", "CSV"),
         (gzip.compress, "gunzip"),
         (lambda whole: whole[12:-4], "no TFRecord framing"),
-        (lambda whole: yt8m.frame_record(b"\x0a\xff\xff"), "not a YouTube-8M record"),
+        (lambda whole: yt8m.wrap_record(b"\x0a\xff\xff"), "not a YouTube-8M record"),
     ],
 )
 def test_broken_files(change, cause):
@@ -412,16 +412,36 @@ def test_an_hour_long_video_is_whole_and_shrinks_its_batch():
 
 
 def test_a_resumed_epoch_keeps_its_order_and_skips_finished_groups(toy):
-    def epoch(files, now):
-        reader = data.Epoch(files, 100, now.taken, now.finished, 5, crops=1, seed="0")
-        return list(data.read(reader, workers=2))
-
-    files, now = sorted(toy.glob("train*")), runs.Progress(taken=[0] * 4, finished=[False] * 4)
-    whole = epoch(files, now)
+    files = sorted(Path(shutil.copytree(toy, "d")).glob("train*"))
+    now = runs.Progress(taken=[0] * 4, finished=[False] * 4)
+    epoch = data.Epoch(files, 100, now.taken, now.finished, 5, crops=1, seed="0")
+    whole = list(data.read(epoch, workers=2))
     for batch in whole[:13]:
         now.advance([runs.Report(len(batch.ids), batch.size, batch.group, batch.last, False)])
-    gone = [Path("gone") if now.finished[n % 4] else file for n, file in enumerate(files)]
-    assert gone != files and [b.ids for b in epoch(gone, now)] == [b.ids for b in whole[13:]]
+    for file in epoch.shards_of(now.finished.index(True)):
+        file.unlink()
+    assert [b.ids for b in data.read(epoch, workers=2)] == [b.ids for b in whole[13:]]
+
+
+def test_shards_come_in_a_new_order_each_epoch(toy, monkeypatch):
+    monkeypatch.setattr(data, "BUFFER_BYTES", 0)
+    firsts = {next(data.loader(toy / "train*", seed=seed)).ids[0] for seed in range(9)}
+    assert len(firsts) > 2
+
+
+def test_a_group_that_has_shrunk_still_ends():
+    epoch = data.Epoch([Path(shard("a", video()))], 2, taken=[7], finished=[False])
+    assert [batch.last for batch in epoch] == [True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit the fault")
+def test_full_shared_memory_is_an_error_not_a_hang(toy, monkeypatch):
+    def full(_):
+        raise RuntimeError("unable to allocate shared memory")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    with pytest.raises(InputError, match="--workers 0"):
+        next(data.loader(toy, workers=1))
 
 
 # models.py
@@ -501,7 +521,7 @@ def plain_model(model, stored):
         points = torch.cat(passes, 1)[[math.ceil(k * len(x) / 3) - 1 for k in (1, 2, 3)]]
         weights = torch.tensor([0.0, 0, 1] if s.pooling == "last" else [1 / 3] * 3)
         if s.pooling == "adaptive":
-            weights = encoder.judge(points.flatten()).softmax(0)
+            weights = encoder.attention(points.flatten()).softmax(0)
         descriptor = weights @ points
     experts = (model.head.weight @ descriptor + model.head.bias).sigmoid()
     if s.head == "logistic":
@@ -556,6 +576,14 @@ def test_zero_audio_bytes_mean_no_audio(name):
     floats[..., 1024:] = 0
     model = models.build(name, classes=6, hidden=8)
     torch.testing.assert_close(model(frames, lengths), model(floats, lengths))
+
+
+def test_layer_norm_has_finite_gradients_on_silence():
+    frames, lengths = random_batch([60, 50])
+    frames[..., 1024:] = 0
+    model = models.build("late-fusion", classes=6, hidden=64, layer_norm=True)
+    model(frames, lengths).sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
 @cuda
@@ -637,7 +665,9 @@ def test_training_on_validation_keeps_a_tenth_out(toy):
     command("--data", toy, *TINY, "--train-on-validation", "--out", "run")
     command("--data", toy, "--predict", "run", "--out", "p")
     assert rows("run/log.csv")[-1]["videos"] == str(2 * 7 * 13)
-    for folder in "run", "p":
+    command("--data", toy, "--init", "run", "--epochs", 1, "--out", "tuned")
+    command("--data", toy, "--predict", "tuned", "--out", "tuned-p")
+    for folder in "run", "p", "tuned", "tuned-p":
         assert set(scores_in(f"{folder}/validate.csv")) == {f"validate-1-{n}" for n in range(13)}
 
 
@@ -692,6 +722,22 @@ def test_a_run_folder_is_never_overwritten(toy, trained):
     assert "holds a run" in refused("--data", toy, "--predict", trained, "--out", trained)
     command(*again)
     assert {file: file.read_bytes() for file in trained.iterdir()} == before
+
+
+def test_corrected_labels_make_another_run():
+    again = "--data", shard("a", video("x"), video("y", [3])), *TINY, "--out", "run"
+    command(*again)
+    shard("a", video("x"), video("y", [5]))
+    assert "shards differ (a)" in refused(*again)
+
+
+def test_more_test_shards_continue_the_same_run():
+    labelled, first, second = shard("a", video()), shard("test1", video("b")), "test2"
+    command("--data", labelled, first, *TINY)
+    command("--data", labelled, first, shard(second, video("c")), *TINY)
+    (run,) = Path("runs").iterdir()
+    assert list(scores_in(run / "test.csv")) == ["b", "c"]
+    assert "test shards differ" in refused("--data", labelled, second, *TINY)
 
 
 def assert_same_run(folder, other):

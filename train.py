@@ -20,7 +20,7 @@ import yt8m
 from machine import Machine, Meter
 from models import Model
 from plumbing import clean_exit
-from runs import Report, Run
+from runs import Run
 from splits import Shard, Splits
 
 
@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.demo:
             prepare.demo(args, Path(scratch))
         shards = splits.assign(splits.survey(args.data), "test" if args.predict else "train")
-        if args.predict:
+        if args.predict:  # both branches leave only held-out shards in shards["validate"]
             ensemble, folder = prepare.prediction(args, shards, machine)
         else:
             run = prepare.training(args, shards, machine)
@@ -54,8 +54,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def train(run: Run, shards: Splits, machine: Machine) -> None:
-    machine.say(run.describe())
-    network = machine.parallel(run.model)
+    machine.say(run.describe(shards))
+    network = machine.parallel(run.model)  # the model itself, unless torchrun started several
     try:
         while run.progress.epoch < run.recipe.epochs:
             with machine.deferring_signals():
@@ -72,36 +72,20 @@ def train(run: Run, shards: Splits, machine: Machine) -> None:
 
 
 def train_epoch(run: Run, network: nn.Module, shards: list[Shard], machine: Machine) -> None:
-    settings, recipe, now = run.model.settings, run.recipe, run.progress
-    files, total = [shard.path for shard in shards], sum(shard.size for shard in shards)
-    if not now.taken:  # otherwise we are resuming inside this epoch
-        now.taken, now.finished = data.new_epoch(files, machine.readers)
+    settings, recipe, progress = run.model.settings, run.recipe, run.progress
+    files = [shard.path for shard in shards]
+    if not progress.taken:  # otherwise we are resuming inside this epoch
+        progress.taken, progress.finished = data.new_epoch(files, machine.readers)
     crops = recipe.train_crops if settings.crop else 0  # Section 4.2: random cropping
-    seed = f"{recipe.seed} {now.epoch}"  # new crops and a new order in each epoch
+    seed = f"{recipe.seed} {progress.epoch}"  # new crops and a new order in each epoch
     epoch = data.Epoch(
-        files, settings.classes, now.taken, now.finished, recipe.batch_size, crops, seed
+        files, settings.classes, progress.taken, progress.finished, recipe.batch_size, crops, seed
     )
-    idle = data.nothing(settings.classes)  # a process whose shards have run out steps on with this
-    meter = Meter(machine, (now.epoch + now.size / total) / recipe.epochs)
     network.train()
-    with closing(machine.read(epoch)) as batches:
-        while not all(now.finished):
-            with meter.waiting():
-                batch = next(batches, idle)
-            report = Report(len(batch.ids), batch.size, batch.group, batch.last, machine.stopping)
-            reports = machine.share(report)  # one from each process
-            if any(report.stop for report in reports):
-                return
-
-            middle = now.size + sum(report.size for report in reports) / 2  # of this step, in bytes
-            done = (now.epoch + middle / total) / recipe.epochs
-            lr = learning_rate(recipe, done, now.videos)
-            logits = train_step(run, network, batch, lr, machine)
-            meter.videos += now.advance(reports)
-
-            if now.row_is_due():  # the only time that we wait for a GPU
-                meter.show(run.record(lr, logits, batch), done, always=all(now.finished))
-            run.save_if_due()
+    with closing(run.steps(epoch)) as steps:  # between the steps, it logs and saves
+        for batch, done in steps:
+            lr = learning_rate(recipe, done, progress.videos)
+            run.logits = train_step(run, network, batch, lr, machine)
 
 
 def learning_rate(recipe: flags.Recipe, done: float, videos: int) -> float:
@@ -148,10 +132,10 @@ def average_crops(model: Model, frames: Tensor, lengths: Tensor, crops: int) -> 
         return model(frames, lengths).sigmoid()
     total = torch.zeros(len(frames), model.settings.classes, device=frames.device)
     for start in range(min(crops, frames.shape[1])):
-        cropped, left = data.fixed_crop(frames, lengths, start)
-        share = (left > 0) / lengths.clamp(max=crops)  # a video of two frames has only two crops
-        share = share.to(frames.device, non_blocking=True)
-        total += model(cropped, left.clamp(min=1)).sigmoid() * share[:, None]
+        cropped, kept = data.fixed_crop(frames, lengths, start)
+        weight = (kept > 0) / lengths.clamp(max=crops)  # a video of two frames has only two crops
+        weight = weight.to(frames.device, non_blocking=True)
+        total += model(cropped, kept.clamp(min=1)).sigmoid() * weight[:, None]
     return total
 
 

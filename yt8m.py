@@ -89,7 +89,7 @@ def masked_crc(data: bytes | memoryview) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def frame_record(payload: bytes) -> bytes:
+def wrap_record(payload: bytes) -> bytes:
     length = len(payload).to_bytes(8, "little")
     return length + masked_crc(length) + payload + masked_crc(payload)
 
@@ -110,6 +110,16 @@ def read_records(path: AnyPath) -> Iterator[memoryview]:
             if masked_crc(payload) != crc:
                 raise InputError(f"the data is damaged (wrong CRC); {AGAIN}")
             yield payload
+
+
+def checksum(path: AnyPath) -> int:
+    """A CRC of the records' CRCs: it tells two shards apart without reading their payloads."""
+    total = 0
+    with open(path, "rb", buffering=0) as file:
+        while (header := file.read(12))[8:] == masked_crc(header[:8]):
+            file.seek(min(int.from_bytes(header[:8], "little"), MAX_RECORD_BYTES), os.SEEK_CUR)
+            total = crc32c(file.read(4), total)
+    return total
 
 
 def explain_header(header: bytes, first: bool) -> str:
@@ -257,7 +267,7 @@ def serialize_video(video: Video) -> bytes:
                 f"{name} is {rows.dtype} {rows.shape}; give both rgb and audio as (T, width) uint8 "
                 "frames from yt8m.quantize, or both as (1, width) float means"
             )
-    return record.SerializeToString()
+    return record.SerializeToString(deterministic=True)
 
 
 def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
@@ -265,7 +275,7 @@ def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
     with replacing(path, "wb") as file:
         for number, video in enumerate(videos, 1):
             try:
-                file.write(frame_record(serialize_video(video)))
+                file.write(wrap_record(serialize_video(video)))
             except (TypeError, ValueError) as error:
                 raise InputError(f"{path}, video {number}: {error}") from None
         file.flush()

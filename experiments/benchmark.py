@@ -113,7 +113,7 @@ def write_means(folder: Path, shards: int) -> Iterator[str]:
     folder.mkdir()
     for shard in range(shards):
         ids = [f"{shard:04}{n:03}" for n in range(200)]
-        records = (yt8m.frame_record(payload.replace(b"#" * 7, id.encode())) for id in ids)
+        records = (yt8m.wrap_record(payload.replace(b"#" * 7, id.encode())) for id in ids)
         (folder / f"{shard:04}.tfrecord").write_bytes(b"".join(records))
         yield from ids
 
