@@ -47,9 +47,8 @@ def race(work: str, names: dict[str, str], files: list[str], rounds: int) -> Non
     for title, (_, *timed) in rates.items():
         rate, digits = statistics.median(timed), int(max(timed) < 200)
         spread = f"{min(timed):,.{digits}f} to {max(timed):,.{digits}f}"
-        print(
-            f"| {work} | {title} | {rate:,.{digits}f} | {spread} | {ours / rate:.2f} |", flush=True
-        )
+        cells = work, title, f"{rate:,.{digits}f}", spread, f"{ours / rate:.2f}"
+        print("|", " | ".join(cells), "|", flush=True)
         work = ""
 
 
@@ -95,10 +94,8 @@ def command(title: str, videos: int, *argv: object) -> None:
     if status:
         sys.exit(f"{title} failed")
     title += f" ({last})" * last.endswith("in the model")
-    rate = (
-        f"{videos:,} | {seconds:.1f} | {videos / seconds:,.0f}" if videos else f"| {seconds:.1f} |"
-    )
-    print(f"| {title} | {rate} | {usage.ru_maxrss >> 10:,} |", flush=True)
+    cells = title, f"{videos:,}", f"{seconds:.1f}", f"{videos / seconds:,.0f}"
+    print("|", " | ".join(cells), f"| {usage.ru_maxrss >> 10:,} |", flush=True)
 
 
 def count(files: list[str]) -> int:
@@ -136,15 +133,17 @@ def time_frame_commands(files: list[str], paths: list[Path], scratch: Path) -> N
 
 def time_video_commands(scratch: Path) -> None:
     command("`train.py --help`", 0, "-m", "train", "--help")
-    for shards in 350, 3500:
+    for shards in 1, 350, 3500:
         folder, file = scratch / f"means{shards}", scratch / "submission.csv"
         ids = list(write_means(folder, shards))
         pairs = " ".join(f"{n} {p:.9g}" for n, p in enumerate(np.random.default_rng(0).random(20)))
         with file.open("w") as rows:
             rows.write(",".join(gap.HEADER) + "\n")
             rows.writelines(f"{id},{pairs}\n" for id in ids)
-        command(f"`yt8m.py`, {shards:,} video-level shards", len(ids), "-m", "yt8m", folder)
+        command(f"`yt8m.py`, video-level shards: {shards:,}", len(ids), "-m", "yt8m", folder)
         command("`gap.py` on their submission", len(ids), "-m", "gap", file, "--data", folder)
+        load = f"import data; all(data.loader({str(folder)!r}, crop=False))"
+        command("`data.loader` on them, imported", len(ids), "-c", load)
         variants = {"`mlp --hidden 16 --batch-size 512`": ["--hidden=16", "--batch-size=512"]}
         if shards == 350:
             variants |= {"`mlp`": [], "`mlp --head moe`": ["--head=moe"]}
@@ -184,7 +183,8 @@ def main() -> None:
             jobs = {"our `train.py`": "job ours", "`tfrecord` + packed `nn.LSTM`": "job plain"}
             race("three epochs", jobs, files, rounds=1)
 
-        print("\n| command | videos | seconds | videos/s | peak MB |\n|---|--:|--:|--:|--:|")
+        if "frames" in only or "videos" in only:
+            print("\n| command | videos | seconds | videos/s | peak MB |\n|---|--:|--:|--:|--:|")
         if "frames" in only:
             time_frame_commands(files, paths, scratch)
         if "videos" in only:

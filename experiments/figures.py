@@ -96,14 +96,12 @@ def sensitivity(args: argparse.Namespace) -> None:
         crop, classes = model.settings.crop, model.settings.classes
         for batch in itertools.islice(data.loader(args.data, 64, crop, 0, classes, seed=0), 16):
             frames = models.dequantize(batch.frames).requires_grad_()
-            (gradient,) = torch.autograd.grad(
-                model(frames, batch.lengths)[batch.labels].sum(), frames
-            )
+            true_logits = model(frames, batch.lengths)[batch.labels]
+            (gradient,) = torch.autograd.grad(true_logits.sum(), frames)
             for size, T in zip(gradient.norm(dim=2).numpy(), batch.lengths.tolist(), strict=True):
                 if size.any():
-                    shares.append(
-                        np.interp(times, np.linspace(0, 1, T), size[:T] / size[:T].mean())
-                    )
+                    relative = size[:T] / size[:T].mean()
+                    shares.append(np.interp(times, np.linspace(0, 1, T), relative))
         ax.plot(times, np.mean(shares, 0), label=run.name)
     ax.set(xlabel="place in the video", ylabel="gradient size ÷ the video's mean", ylim=(0, None))
     ax.set_xticks([0, 1 / 3, 2 / 3, 1], ["start", "1/3", "2/3", "end"])
@@ -118,10 +116,10 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", metavar="PATH", help="labelled frame-level shards")
     parser.add_argument("--out", help="default: FIGURE.png")
     args = parser.parse_args()
-    if (args.figure != "method" and not args.runs) or (
-        args.figure == "sensitivity" and not args.data
-    ):
-        parser.error("curves needs RUN...; sensitivity needs RUN... and --data")
+    if args.figure != "method" and not args.runs:
+        parser.error(f"{args.figure} needs RUN...")
+    if args.figure == "sensitivity" and not args.data:
+        parser.error("sensitivity needs --data")
     figures[args.figure](args)
     plt.tight_layout()
     plt.savefig(args.out or f"{args.figure}.png", dpi=100)
