@@ -117,8 +117,9 @@ class Progress:
         return sum(report.videos for report in reports)
 
     def row_is_due(self) -> bool:
-        """Every step at first, every 50th from step 1,000 on, and at the end of an epoch."""
-        return self.step % min(50, 1 + self.step // 20) == 0 or all(self.finished)
+        """The log thins out as the run goes on, but always has the end of an epoch."""
+        every = 1 if self.step < 20 else 10 if self.step < 1000 else 50
+        return self.step % every == 0 or all(self.finished)
 
 
 class Run:
@@ -196,6 +197,7 @@ class Run:
         now, machine, total = self.progress, self.machine, sum(map(os.path.getsize, epoch.files))
         idle = data.nothing(epoch.classes)  # a process whose shards have run out steps on with this
         meter = Meter(machine, (now.epoch + now.size / total) / self.recipe.epochs)
+        title, scores = f"epoch {now.epoch + 1}/{self.recipe.epochs}", ""
         with closing(machine.read(epoch)) as batches:
             while not all(now.finished):
                 with meter.waiting():
@@ -209,7 +211,8 @@ class Run:
                 yield batch, done
                 meter.videos += now.advance(reports)
                 if now.row_is_due():  # the only time that we wait for a GPU
-                    meter.show(self.record(batch), done, always=all(now.finished))
+                    scores = self.record(batch)
+                meter.show(title + scores, done, always=all(now.finished))
                 if time.monotonic() - self.saved_at > SAVE_SECONDS:
                     self.save()
 
@@ -225,7 +228,7 @@ class Run:
             loss, score = now.log[-1]["loss"], now.log[-1]["batch_gap"]
         row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, score
         now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
-        return f"epoch {now.epoch + 1}/{self.recipe.epochs}  loss {loss:.2f}  batch GAP {score:.3f}"
+        return f"  loss {loss:.2f}  batch GAP {score:.3f}"
 
     def next_epoch(self) -> None:
         now = self.progress

@@ -636,6 +636,11 @@ def test_defaults_follow_the_size_of_the_data():
     assert train.learning_rate(authors, 0.5, 8_000_000) == pytest.approx(1e-3 * 0.95**2)
 
 
+def test_the_log_has_no_long_gaps():
+    steps = [n for n in range(5000) if runs.Progress(step=n, finished=[False]).row_is_due()]
+    assert max(np.diff(steps)) == 50 and len(steps) < 250
+
+
 def test_predict_repeats_what_training_scored(toy, trained, capsys):
     command("--data", toy, "--predict", trained, "--device", "cpu", "--out", "five")
     for name in "validate.csv", "test.csv":

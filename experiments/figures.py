@@ -84,7 +84,7 @@ def curves(args: argparse.Namespace) -> None:
             marker = "o" if column == "validation_gap" else ""
             ax.plot(rows["videos"], rows[column], marker=marker, linewidth=1, label=run.name)
             ax.set(title=title, xlabel="videos trained on")
-    axes[-1].legend()
+    axes[1].legend()
 
 
 def sensitivity(args: argparse.Namespace) -> None:
