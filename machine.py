@@ -1,6 +1,7 @@
 """Where a run happens: the device, its precision, the other processes under torchrun, signals."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -18,7 +19,7 @@ import data
 from plumbing import InputError
 
 Value = TypeVar("Value")
-CLEAR_REST_OF_LINE = "\x1b[K"
+CLEAR_BELOW, CURSOR_UP = "\x1b[J", "\x1b[A"
 
 
 class Machine:
@@ -65,10 +66,12 @@ class Machine:
 
     def say(self, text: str, passing: bool = False) -> None:
         """Print a line. On a terminal, the next one takes the place of a `passing` one."""
+        end = "\n"
+        if sys.stdout.isatty():
+            wraps = (len(text) - 1) // shutil.get_terminal_size().columns
+            text, end = CLEAR_BELOW + text, "\r" + CURSOR_UP * wraps if passing else "\n"
         if self.rank == 0:
-            terminal = sys.stdout.isatty()
-            end = "\r" if terminal and passing else "\n"
-            print(text + CLEAR_REST_OF_LINE * terminal, end=end, flush=True)
+            print(text, end=end, flush=True)
 
     def parallel(self, model: nn.Module) -> nn.Module:
         """The model, made to average its gradients with those of the other processes."""
