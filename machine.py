@@ -66,12 +66,12 @@ class Machine:
 
     def say(self, text: str, passing: bool = False) -> None:
         """Print a line. On a terminal, the next one takes the place of a `passing` one."""
-        end = "\n"
-        if sys.stdout.isatty():
-            wraps = (len(text) - 1) // shutil.get_terminal_size().columns
-            text, end = CLEAR_BELOW + text, "\r" + CURSOR_UP * wraps if passing else "\n"
-        if self.rank == 0:
-            print(text, end=end, flush=True)
+        if self.rank:
+            return
+        terminal, end = sys.stdout.isatty(), "\n"
+        if terminal and passing:  # go back to where the line began, even if it wrapped
+            end = "\r" + CURSOR_UP * ((len(text) - 1) // shutil.get_terminal_size().columns)
+        print(CLEAR_BELOW * terminal + text, end=end, flush=True)
 
     def parallel(self, model: nn.Module) -> nn.Module:
         """The model, made to average its gradients with those of the other processes."""

@@ -1,9 +1,8 @@
-"""The run folder: the checkpoint, resuming from it, and log.csv."""
+"""A run's progress: counting its steps, log.csv, the checkpoint and resuming from it."""
 
 import csv
 import hashlib
 import json
-import os
 import time
 import zipfile
 from collections.abc import Generator
@@ -17,6 +16,7 @@ import torch
 import data
 import gap
 import splits
+from data import Batch
 from flags import Recipe
 from machine import Machine, Meter
 from models import Model, Settings
@@ -192,9 +192,12 @@ class Run:
             f"{self.recipe.epochs} epochs on {self.machine.device} in {precision}"
         ) + (resumed if self.progress.videos else "")
 
-    def steps(self, epoch: data.Epoch) -> Generator[tuple[data.Batch, float], None, None]:
-        """Each batch, with the share of the run that is over. All processes take equally many."""
-        now, machine, total = self.progress, self.machine, sum(map(os.path.getsize, epoch.files))
+    def steps(self, epoch: data.Epoch, total: int) -> Generator[tuple[Batch, float], None, None]:
+        """Each batch, with the share of the run that is over. All processes take equally many.
+
+        `total` is the epoch's size in bytes of shards.
+        """
+        now, machine = self.progress, self.machine
         idle = data.nothing(epoch.classes)  # a process whose shards have run out steps on with this
         meter = Meter(machine, (now.epoch + now.size / total) / self.recipe.epochs)
         title, scores = f"epoch {now.epoch + 1}/{self.recipe.epochs}", ""
@@ -216,7 +219,7 @@ class Run:
                 if time.monotonic() - self.saved_at > SAVE_SECONDS:
                     self.save()
 
-    def record(self, batch: data.Batch) -> str:
+    def record(self, batch: Batch) -> str:
         """Log the largest of the processes' latest minibatches, and put it in words."""
         self.check_finite()
         logits, lr = self.logits, self.optimizer.param_groups[0]["lr"]

@@ -418,7 +418,9 @@ def test_a_resumed_epoch_keeps_its_order_and_skips_finished_groups(toy):
     whole = list(data.read(epoch, workers=2))
     for batch in whole[:13]:
         now.advance([runs.Report(len(batch.ids), batch.size, batch.group, batch.last, False)])
-    for file in epoch.shards_of(now.finished.index(True)):
+    gone = [file for group in range(4) if now.finished[group] for file in epoch.shards_of(group)]
+    assert gone
+    for file in gone:
         file.unlink()
     assert [b.ids for b in data.read(epoch, workers=2)] == [b.ids for b in whole[13:]]
 

@@ -73,7 +73,7 @@ def train(run: Run, shards: Splits, machine: Machine) -> None:
 
 def train_epoch(run: Run, network: nn.Module, shards: list[Shard], machine: Machine) -> None:
     settings, recipe, progress = run.model.settings, run.recipe, run.progress
-    files = [shard.path for shard in shards]
+    files, total = [shard.path for shard in shards], sum(shard.size for shard in shards)
     if not progress.taken:  # otherwise we are resuming inside this epoch
         progress.taken, progress.finished = data.new_epoch(files, machine.readers)
     crops = recipe.train_crops if settings.crop else 0  # Section 4.2: random cropping
@@ -82,7 +82,7 @@ def train_epoch(run: Run, network: nn.Module, shards: list[Shard], machine: Mach
         files, settings.classes, progress.taken, progress.finished, recipe.batch_size, crops, seed
     )
     network.train()
-    with closing(run.steps(epoch)) as steps:  # between the steps, it logs and saves
+    with closing(run.steps(epoch, total)) as steps:  # between the steps, it logs and saves
         for batch, done in steps:
             lr = learning_rate(recipe, done, progress.videos)
             run.logits = train_step(run, network, batch, lr, machine)

@@ -26,6 +26,10 @@ from machine import Machine
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 
 
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def race(work: str, names: dict[str, str], files: list[str], rounds: int) -> None:
     """The processes take turns, so that a busy minute slows them all. The first one is ours."""
     rates: dict[str, list[float]] = {title: [] for title in names}
@@ -47,8 +51,7 @@ def race(work: str, names: dict[str, str], files: list[str], rounds: int) -> Non
     for title, (_, *timed) in rates.items():
         rate, digits = statistics.median(timed), int(max(timed) < 200)
         spread = f"{min(timed):,.{digits}f} to {max(timed):,.{digits}f}"
-        cells = work, title, f"{rate:,.{digits}f}", spread, f"{ours / rate:.2f}"
-        print("|", " | ".join(cells), "|", flush=True)
+        print_row(work, title, f"{rate:,.{digits}f}", spread, f"{ours / rate:.2f}")
         work = ""
 
 
@@ -94,8 +97,8 @@ def command(title: str, videos: int, *argv: object) -> None:
     if status:
         sys.exit(f"{title} failed")
     title += f" ({last})" * last.endswith("in the model")
-    cells = title, f"{videos:,}", f"{seconds:.1f}", f"{videos / seconds:,.0f}"
-    print("|", " | ".join(cells), f"| {usage.ru_maxrss >> 10:,} |", flush=True)
+    amount, rate = (f"{videos:,}", f"{videos / seconds:,.0f}") if videos else ("", "")
+    print_row(title, amount, f"{seconds:.1f}", rate, f"{usage.ru_maxrss >> 10:,}")
 
 
 def count(files: list[str]) -> int:
