@@ -896,3 +896,53 @@ def test_the_docs_name_only_what_exists():
     assert len(names) > 20
     for module, name in names:
         attrgetter(name)(importlib.import_module(module))
+
+
+STORED = HERE / "fixtures" / "format-1"
+
+
+@pytest.mark.parametrize("name", ["finished", "fusion", "mlp"])
+def test_format_1_runs_predict_the_same(name):
+    command("--data", STORED / "shards", "--predict", STORED / name, "--float32", "--out", "p")
+    then = scores_in(STORED / name / "validate.csv")
+    assert scores_in("p/validate.csv") == {id: pytest.approx(p, 1e-4) for id, p in then.items()}
+
+
+def test_two_steps_match_a_plain_calculation():
+    videos = [video("a", [0, 2], 3), video("b", [1], 5), video("c", [2], 1)]
+    start = "--data", shard("a", *videos), "--device", "cpu", "--float32", "--batch-size", 4
+    command(*start, "--model", "prototype", "--classes", 3, "--hidden", 4, "--out", "start")
+    recipe = "--lr", 0.1, "--weight-decay", 0.5, "--head-l2", 0.2, "--clip", 0.1, "--dropout", 0
+    command(*start, "--init", "start", "--epochs", 2, *recipe, "--out", "end")
+
+    model = runs.load_model("start")
+    weights = list(model.parameters())
+    m, v = [0] * len(weights), [0] * len(weights)
+    for t, done in (1, 0.25), (2, 0.75):  # the middle of each step
+        loss = 0.2 * model.head.weight.square().sum() / 2
+        for one in videos:
+            p = plain_model(model, torch.from_numpy(np.hstack([one.rgb, one.audio])))
+            loss -= sum((p[k] if k in one.labels else 1 - p[k]).log() for k in range(3)) / 4
+        gradients = torch.autograd.grad(loss, weights)
+        norm = sum(g.square().sum() for g in gradients).sqrt()
+        assert norm > 0.1
+        lr = 0.1 * (1 - done) / 0.95
+        for n, (w, g) in enumerate(zip(weights, gradients, strict=True)):
+            g = g * 0.1 / norm
+            m[n], v[n] = 0.9 * m[n] + 0.1 * g, 0.999 * v[n] + 0.001 * g**2
+            w.data *= 1 - lr * 0.5 * (w.ndim > 1)
+            w.data -= lr * m[n] / (1 - 0.9**t) / ((v[n] / (1 - 0.999**t)).sqrt() + 1e-8)
+    ended = list(runs.load_model("end").parameters())
+    torch.testing.assert_close(ended, weights, atol=2e-3, rtol=0)
+
+
+def test_two_processes_get_the_gradient_of_one_with_twice_the_batch():
+    for n in 0, 1:
+        shard(f"d/{n}.tfrecord", *(video(f"{n}-{k}", [k]) for k in range(4)))
+    same = "--data", "d", *TINY, "--model", "prototype", "--float32", "--epochs", 1
+    same += "--dropout", 0, "--clip", 1e9
+    command(*same, "--batch-size", 8, "--out", "one")
+    code, err = torchrun(*same, "--batch-size", 4, "--out", "two")
+    assert code == 0, err
+    states = [runs.read_checkpoint(Path(run))["optimizer"]["state"] for run in ("one", "two")]
+    torch.testing.assert_close(*states)  # after one step, Adam holds a tenth of the gradient
