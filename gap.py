@@ -7,210 +7,236 @@ import argparse
 import csv
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 import splits
 import yt8m
-from plumbing import AnyPath, InputError, clean_exit, read_table, replacing
+from index import Index
+from machine import say
+from plumbing import SUBMISSION, AnyPath, InputError, clean_exit, from_cell, read_table, to_cell
 
 TOP = 20  # predictions that count for each video
-HEADER = ("VideoId", "LabelConfidencePairs")
-Array = np.ndarray | torch.Tensor
+Array = ArrayLike | Tensor
 
 
-def average_precision(scores: np.ndarray, hits: np.ndarray, positives: int) -> float:
-    """Sum the precision at each hit, and divide by the number of all true labels.
+def gap(scores: Array, labels: Array, top: int = TOP) -> float:
+    """Global average precision of (N, classes) scores against 0/1 labels.
 
-    At the k-th best hit, precision = k / (k + the misses that score at least as high).
+    Take each video's `top` best predictions, and rank those of all the videos together.
+    Labels that are in no video's best count as missed.
     """
-    misses = np.sort(scores[~hits])
-    k = np.arange(1, np.count_nonzero(hits) + 1)
-    misses_above = len(misses) - np.searchsorted(misses, np.sort(scores[hits]))[::-1]
-    return float((k / (k + misses_above)).sum() / positives) if positives else 0.0
+    kept = best(scores, labels, top)
+    return average_precision(kept.scores, kept.hits, positives=len(kept.truths))
 
 
-def best(scores: np.ndarray, count: int = TOP) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's `count` best labels and their scores, in no order, chosen blind to the truth."""
-    count = min(count, scores.shape[1])
-    labels = np.argpartition(scores, -count)[:, -count:].astype(np.int32)
-    chosen = np.take_along_axis(scores, labels, 1)
-    if np.isnan(chosen).any():  # NaN sorts above every number
-        raise InputError("the scores hold NaN; check the model that made them")
-    return labels, chosen
+def average_precision(scores: ArrayLike, hits: ArrayLike, positives: int) -> float:
+    """Sum the precision at each correct prediction, and divide by the number of true labels."""
+    ranked = by_score(np.ravel(scores), np.ravel(hits).astype(bool))
+    precision = ranked.cumsum() / np.arange(1, len(ranked) + 1)  # correct so far / seen so far
+    return float(precision[ranked].sum() / positives) if positives else 0.0
 
 
-def gap(scores: Array, labels: Array) -> float:
-    """Global average precision of (N, classes) scores against 0/1 labels."""
-    if scores.ndim != 2 or tuple(scores.shape) != tuple(labels.shape) or 0 in scores.shape:
-        raise InputError(f"give two (N, classes) arrays, not {scores.shape} and {labels.shape}")
-
-    def top(start: int) -> tuple[np.ndarray, np.ndarray, int]:
-        rows = slice(start, start + 128)
-        chosen, confidence = best(as_numpy(scores[rows]))
-        truth = as_numpy(labels[rows]).astype(bool, copy=False)
-        return confidence, np.take_along_axis(truth, chosen, 1), int(np.count_nonzero(truth))
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # numpy lets go of the GIL
-        confidence, hits, positives = zip(*pool.map(top, range(0, len(scores), 128)), strict=True)
-    return average_precision(np.concatenate(confidence), np.concatenate(hits), sum(positives))
-
-
-def as_numpy(array: Array) -> np.ndarray:
-    if isinstance(array, np.ndarray):
-        return array
-    return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+def by_score(scores: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    """The hits, best score first. A tie never favours the truth: its misses come first."""
+    order = np.lexsort((~hits, scores))[..., ::-1]
+    return np.take_along_axis(hits, order, axis=-1)
 
 
 class Predictions(NamedTuple):
     """All that the scores and the submission need to know of N videos."""
 
-    ids: list[str]
     labels: np.ndarray  # (N, 20), best first
     scores: np.ndarray  # (N, 20)
-    hits: np.ndarray  # (N, 20) bool
+    hits: np.ndarray  # (N, 20) bool: whether that label is true
     truths: np.ndarray  # the true labels of all the videos, end to end
-    hit_at_one: np.ndarray  # (N,) bool
-    perr: np.ndarray  # (N,) precision among a video's n best, n being its number of labels
+    counts: np.ndarray  # (N,) how many of them each video has
+    hit_at_one: np.ndarray  # (N,) bool: whether its best prediction is true
+    perr: np.ndarray  # (N,) precision among its n best, n being its count
 
     def gap(self) -> float:
-        return average_precision(self.scores, self.hits, len(self.truths))
+        return average_precision(self.scores, self.hits, positives=len(self.truths))
 
     def summary(self) -> str:
         hit, perr = self.hit_at_one.mean(), self.perr.mean()
         return f"GAP {self.gap():.5f}  Hit@1 {hit:.5f}  PERR {perr:.5f}"
 
-    def by_class(self, at_least: int) -> dict[int, float]:
-        """Average precision, within the top 20s, of each class with that many true videos."""
-        order = np.argsort(self.labels, axis=None)
-        labels, scores, hits = (a.ravel()[order] for a in (self.labels, self.scores, self.hits))
-        precision = {}
-        for label, positives in enumerate(np.bincount(self.truths).tolist()):
-            if positives >= at_least:
-                rows = slice(*np.searchsorted(labels, np.array([label, label + 1], labels.dtype)))
-                precision[label] = average_precision(scores[rows], hits[rows], positives)
-        return precision
 
-
-def keep_best(ids: list[str], scores: Array, labels: Array) -> Predictions:
-    """Reduce a batch of (B, classes) scores to its top 20s."""
-    truth = as_numpy(labels).astype(bool, copy=False)
-    most = int(np.count_nonzero(truth, 1).max())  # PERR looks further for a video with 21 labels
-    return judge(ids, *best(as_numpy(scores), max(TOP, most)), truth)
-
-
-def judge(ids: list[str], labels: np.ndarray, scores: np.ndarray, truth: np.ndarray) -> Predictions:
-    """Compare (B, k) labels and scores with the (B, classes) truth. Label -1 is an empty place."""
-    hits = np.take_along_axis(truth, labels, 1) & (labels >= 0)
+def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
+    """Each video's `top` best predictions, chosen blind to the truth and then marked against it."""
+    scores, labels = as_tensors(scores, labels)
+    truth = labels.numpy(force=True).astype(bool, copy=False)
     videos, truths = np.divmod(np.flatnonzero(truth), truth.shape[1])
-    counts = np.bincount(videos, minlength=len(ids))
-    ranked = np.take_along_axis(hits, np.lexsort((hits, -scores)), 1)  # in a tie, misses first
-    perr = (ranked & (np.arange(ranked.shape[1]) < counts[:, None])).sum(1) / counts.clip(1)
-    order = np.lexsort((labels, -scores))[:, :TOP]
-    labels, scores, hits = (np.take_along_axis(a, order, 1) for a in (labels, scores, hits))
-    return Predictions(ids, labels, scores, hits, truths, ranked[:, 0].copy(), perr)
+    counts = np.bincount(videos, minlength=len(truth))
+
+    depth = min(max(top, counts.max()), truth.shape[1])  # PERR may look beyond `top`
+    confidence, chosen = (tensor.numpy(force=True) for tensor in scores.topk(depth))
+    check_scores(confidence)
+    hits = np.take_along_axis(truth, chosen, axis=1)
+    hits &= confidence > -np.inf  # which stands for "not predicted"
+
+    ranked = by_score(confidence, hits)
+    among_n_best = np.arange(depth) < counts[:, None]
+    perr = (ranked & among_n_best).sum(1) / counts.clip(min=1)
+    kept = chosen[:, :top].astype(np.int32), confidence[:, :top].copy(), hits[:, :top]
+    return Predictions(*kept, truths, counts, hit_at_one=ranked[:, 0].copy(), perr=perr)
 
 
 def join(parts: Iterable[Predictions]) -> Predictions:
-    ids, *arrays = zip(*parts, strict=True)
-    return Predictions(list(itertools.chain(*ids)), *map(np.concatenate, arrays))
+    return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def write_submission(path: AnyPath, predictions: Predictions) -> None:
+def write_submission(file: IO[str], ids: list[str], predictions: Predictions) -> None:
+    """Kaggle's format: a row for each video, such as `abcd,12 0.98 7 0.41`."""
     layout = " ".join(["%d %.9g"] * predictions.labels.shape[1])  # nine digits pin down a float32
-    with replacing(path) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(HEADER)
-        for id, labels, scores in zip(*predictions[:3], strict=True):
-            pairs = [0] * (2 * len(labels))
-            pairs[::2], pairs[1::2] = labels.tolist(), scores.tolist()
-            writer.writerow([id, layout % tuple(pairs)])
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(SUBMISSION)
+    for id, labels, scores in zip(ids, predictions.labels, predictions.scores, strict=True):
+        pairs = [0] * (2 * len(labels))
+        pairs[::2], pairs[1::2] = labels.tolist(), scores.tolist()
+        writer.writerow([to_cell(id), layout % tuple(pairs)])
 
 
-def name_topics(predictions: Predictions, names: list[str]) -> Iterator[str]:
+# Beyond the paper: what a score is worth, and where it comes from.
+
+
+def frequency_gap(predictions: Predictions) -> float:
+    """The GAP of knowing nothing but these videos' commonest labels, and giving those to all."""
+    truths, N = predictions.truths, len(predictions.counts)
+    videos = np.repeat(np.arange(N), predictions.counts)
+    hits = np.zeros((TOP, N), bool)
+    for rank, label in enumerate(np.argsort(-np.bincount(truths), kind="stable")[:TOP]):
+        hits[rank, videos[truths == label]] = True
+    return average_precision(-np.arange(hits.size), hits, positives=len(truths))
+
+
+def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:
+    """Average precision, within the top 20s, of each class with that many true videos."""
+    order = np.argsort(predictions.labels, axis=None)
+    labels, scores, hits = (array.ravel()[order] for array in predictions[:3])
+    counts = np.bincount(predictions.truths)
+    starts = np.searchsorted(labels, np.arange(len(counts) + 1))
+    precision = {}
+    for label in np.flatnonzero(counts >= at_least).tolist():
+        rows = slice(starts[label], starts[label + 1])
+        precision[label] = average_precision(scores[rows], hits[rows], counts[label])
+    return precision
+
+
+def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> Iterator[str]:
     """Lines that show five videos' topics and, given labels, the best and the worst topics."""
 
     def listed(pairs: Iterable[tuple[int, float]]) -> str:
         return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
 
-    for row, id in enumerate(predictions.ids[:5]):
+    for row, id in enumerate(ids[:5]):
         pairs = zip(predictions.labels[row], predictions.scores[row], strict=True)
         yield f"{id}: {listed(pairs)}"
-    if precision := predictions.by_class(at_least=5) or predictions.by_class(at_least=1):
+    if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
         ranked = sorted(precision.items(), key=lambda pair: pair[1])
         yield f"best topics by average precision: {listed(reversed(ranked))}"
         yield f"worst topics by average precision: {listed(ranked)}"
 
 
-Row = tuple[str, list[int], list[float], Sequence[int]]  # id, labels, scores, true labels
+# Checks, and scoring a file that anyone may have written.
+
+Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
+Truth = dict[str, Sequence[int]]  # each id's labels
+REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{3}-\d+")
 
 
-def read_submission(path: AnyPath, truth: dict[str, Sequence[int]], classes: int) -> Iterator[Row]:
-    """The file's rows, checked. Each video read is taken out of `truth`."""
-    known = set(truth)
-    for line, id, text in read_table(path, HEADER):
-        id, words = id if id in known else id.strip(), text.split()
+def as_tensors(scores: Array, labels: Array) -> tuple[Tensor, Tensor]:
+    scores, labels = (
+        x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements="CW"))
+        for x in (scores, labels)
+    )
+    if scores.ndim != 2 or scores.shape != labels.shape or 0 in scores.shape:
+        raise InputError(
+            f"give two (N, classes) arrays, not {[*scores.shape]} and {[*labels.shape]}"
+        )
+    return scores if scores.dtype == torch.float32 else scores.double(), labels.bool()
+
+
+def check_scores(scores: np.ndarray) -> None:
+    if np.isnan(scores).any():  # NaN ranks above every number, so the best hold it
+        raise InputError("the scores hold NaN; check the model that made them")
+
+
+def read_submission(path: AnyPath, truth: Truth, classes: int) -> Iterator[tuple[str, Pairs]]:
+    read = set()
+    for line, cell, text in read_table(path, SUBMISSION):
+        id = from_cell(cell) if from_cell(cell) in truth else from_cell(cell.strip())
         try:
-            if id not in known:
-                raise ValueError(f"the id {id!r} is not in --data; check both")
+            if id not in truth and REWRITTEN.fullmatch(id):
+                raise ValueError(
+                    f"the id {id!r} is not in --data; if a spreadsheet rewrote it as a number, "
+                    "a date or a formula, score the file as it was before"
+                )
             if id not in truth:
+                raise ValueError(f"the id {id!r} is not among the labelled videos; check --data")
+            if id in read:
                 raise ValueError(f"the id {id!r} is repeated; keep one row")
-            labels, scores = parse_pairs(words)
-            if labels and not 0 <= min(labels) <= max(labels) < classes:
-                raise ValueError(f"a label is outside 0 to {classes - 1}; check the release")
-            if len(set(labels)) < len(labels):
-                raise ValueError("a label is repeated; give each one once")
+            pairs = parse_pairs(text.split(), classes)
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
-        yield id, labels, scores, truth.pop(id)
+        read.add(id)
+        yield id, pairs
 
 
-def parse_pairs(words: list[str]) -> tuple[list[int], list[float]]:
+def parse_pairs(words: list[str], classes: int) -> Pairs:
     try:
         labels, scores = list(map(int, words[::2])), list(map(float, words[1::2]))
+        if all(map(str.isdigit, words)) and max(scores, default=0) > 1:
+            raise ValueError("these look like labels with no scores")
         if len(labels) != len(scores):
             raise ValueError("a label has no score")
         if not all(map(math.isfinite, scores)):
             raise ValueError("a score is not finite")
     except ValueError as error:
         raise ValueError(f"{error}; write pairs such as '12 0.98 7 0.41'") from None
+    if labels and not 0 <= min(labels) <= max(labels) < classes:
+        raise ValueError(f"a label is outside 0 to {classes - 1}; check the release")
+    if len(set(labels)) < len(labels):
+        raise ValueError("a label is repeated; give each one once")
     return labels, scores
 
 
-def judge_rows(rows: list[Row]) -> Predictions:
-    classes = 1 + max(max([0, *given, *true]) for _, given, _, true in rows)
-    shape = len(rows), max(TOP, *(len(row[1]) for row in rows))
-    labels, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf)
-    truth = np.zeros((len(rows), classes), bool)
-    for r, (_, given, confidence, true) in enumerate(rows):
-        labels[r, : len(given)], scores[r, : len(given)] = given, confidence
-        truth[r].put(true, True)
-    return judge([row[0] for row in rows], labels, scores, truth)
+def judge(rows: Iterable[tuple[str, Pairs]], truth: Truth) -> Iterator[Predictions]:
+    """Spread rows of pairs over all the classes, 64 at a time, for `best` to mark."""
+    rows = iter(rows)
+    while chunk := list(itertools.islice(rows, 64)):
+        classes = 1 + max(max([TOP, *given, *truth[id]]) for id, (given, _) in chunk)
+        scores = np.full((len(chunk), classes), -np.inf)
+        labels = np.zeros((len(chunk), classes), bool)
+        for row, (id, (given, confidence)) in enumerate(chunk):
+            scores[row].put(given, confidence)
+            labels[row].put(truth[id], True)
+        yield best(scores, labels)
+
+
+def read_truth(videos: Index) -> Truth:
+    """From the records, so that their CRCs vouch for the labels."""
+    parts = np.array_split(np.arange(len(videos)), math.ceil(len(videos) / 4096))
+    return {video.id: video.labels for part in parts for video in videos.read(part)}
 
 
 def score_submission(path: AnyPath, data: list[str]) -> tuple[Predictions, int]:
-    """The file's predictions for every labelled video, and how many videos it leaves out."""
-    shards = [shard for shard in splits.survey(data) if shard.labelled]
-    # A whole download may be given: then, as in train.py, its validation split is what is scored.
-    shards = [shard for shard in shards if yt8m.split_of(shard.path) == "validate"] or shards
-    if not shards:
-        raise InputError(f"{data[0]}: no labels to score against; give validation shards")
-    truth: dict[str, Sequence[int]] = {}
-    for shard in shards:
-        for video in yt8m.read_videos(shard.path):
-            if truth.setdefault(video.id, video.labels) is not video.labels:
-                raise InputError(f"{shard.path}: the id {video.id!r} is repeated; make ids unique")
-    classes = yt8m.CLASSES.get(splits.release_of(shards) or 0, yt8m.MAX_CLASSES)
-    rows, parts = read_submission(path, truth, classes), []
-    while chunk := list(itertools.islice(rows, 256)):
-        parts.append(judge_rows(chunk))
-    missing: list[Row] = [(id, [], [], true) for id, true in truth.items()]  # their labels count
-    parts += [judge_rows(missing[r : r + 256]) for r in range(0, len(missing), 256)]
-    return join(parts), len(missing)
+    """Predictions for every held-out video, and how many of them, at the end, the file lacks."""
+    labelled, held_out = splits.for_scoring(data)
+    truth = read_truth(labelled)
+    classes = yt8m.CLASSES.get(labelled.shards[0].release, yt8m.MAX_CLASSES)
+    classes = classes if labelled.labels.max() < classes else yt8m.MAX_CLASSES
+    waiting = dict.fromkeys(itertools.compress(truth, held_out), True)
+    rows = (row for row in read_submission(path, truth, classes) if waiting.pop(row[0], False))
+    given = list(judge(rows, truth))
+    missing = list(judge(((id, ([], [])) for id in waiting), truth))  # their labels still count
+    return join(given + missing), len(waiting)
 
 
 def main() -> None:
@@ -220,8 +246,12 @@ def main() -> None:
     args = parser.parse_args()
     with clean_exit():
         predictions, missing = score_submission(args.file, args.data)
-    print(predictions.summary())
-    print(f"{len(predictions.ids):,} videos, {missing:,} missing from the file")
+        say(predictions.summary())
+        say(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
+        if 0 < missing < len(predictions.counts):
+            positives = predictions.counts[:-missing].sum()
+            alone = average_precision(predictions.scores, predictions.hits, positives)
+            say(f"the videos in the file alone score {alone:.5f}")
 
 
 if __name__ == "__main__":

@@ -4,61 +4,63 @@ Shapes: B videos, T frames in the longest, N real frames in all, H units, D dire
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from plumbing import InputError
 from yt8m import AUDIO, LOWEST, RGB, STEP
 
+BILSTM = {"crop": True, "bidirectional": True}
+MODELS: dict[str, dict[str, Any]] = {  # each says how it differs from the prototype
+    "mlp": {"encoder": "mlp", "layers": 1},
+    "prototype": {},  # Figure 1
+    "visual": {"inputs": "visual"},
+    "cropped": {"crop": True},  # Section 4.2
+    "bilstm": BILSTM,
+    "layernorm": BILSTM | {"layer_norm": True},
+    "attention": BILSTM | {"pooling": "three-point"},  # Figure 2; Table 2 ends here
+    "adaptive": BILSTM | {"pooling": "adaptive"},  # the paper considers it
+    "late-fusion": BILSTM | {"late_fusion": True},  # from the authors' slides
+}
+COLUMNS = {"visual": slice(0, RGB), "audio": slice(RGB, RGB + AUDIO), "both": slice(0, RGB + AUDIO)}
 
-@dataclass(frozen=True)
+
+@dataclass
 class Settings:
-    """The defaults are the prototype of Figure 1."""
+    """The defaults are the prototype. Each is a flag of train.py, and is saved with the weights."""
 
     classes: int
     encoder: Literal["lstm", "mlp"] = "lstm"
     hidden: int = 1024
     layers: int = 2
     inputs: Literal["both", "visual", "audio"] = "both"
-    crop: bool = False  # Section 4.2; the caller crops, with data.py
+    crop: bool = False  # whether the caller keeps only one frame in `stride`
+    stride: int = 5
     bidirectional: bool = False
     layer_norm: bool = False
     pooling: Literal["last", "three-point", "adaptive"] = "last"
+    points: int = 0  # outputs to pool; 0 stands for the usual number: one for "last", else three
     late_fusion: bool = False
     head: Literal["logistic", "moe"] = "logistic"
-    # These three depart from the authors: --normalize l2 --no-prior-bias --dropout 0 is theirs.
+    # These depart from the authors, who have "l2", False and 0.
     normalize: Literal["scaled", "l2"] = "scaled"
     prior_bias: bool = True
-    dropout: float = 0.0  # flags.choose_recipe sets it from the number of epochs
+    dropout: float = 0.0  # for training, flags.choose_recipe sets it
 
     def __post_init__(self) -> None:
-        recurrent = self.crop or self.bidirectional or self.layer_norm or self.late_fusion
-        if self.encoder == "mlp" and (recurrent or self.pooling != "last"):
-            raise InputError(
-                "the MLP sees only the mean of all frames, so --crop, --bidirectional, "
-                "--layer-norm, --pooling and --late-fusion mean nothing to it; drop them"
-            )
-        if self.late_fusion and (self.inputs != "both" or self.layers < 2):
-            raise InputError("late fusion needs --inputs both and --layers 2 or more")
+        self.points = self.points or (1 if self.pooling == "last" else 3)
+        check_settings(self)
 
-
-BILSTM = {"crop": True, "bidirectional": True}
-MODELS: dict[str, dict[str, Any]] = {  # the rows of Table 2, then two more
-    "mlp": {"encoder": "mlp", "layers": 1},
-    "prototype": {},
-    "visual": {"inputs": "visual"},
-    "cropped": {"crop": True},
-    "bilstm": BILSTM,
-    "layernorm": BILSTM | {"layer_norm": True},
-    "attention": BILSTM | {"pooling": "three-point"},
-    "adaptive": BILSTM | {"pooling": "adaptive"},
-    "late-fusion": BILSTM | {"late_fusion": True},
-}
+    @property
+    def crop_stride(self) -> int:
+        """A model that does not crop keeps one frame in one."""
+        return self.stride if self.crop else 1
 
 
 def build(name: str, classes: int, **changes: Any) -> "Model":
@@ -69,98 +71,92 @@ def build(name: str, classes: int, **changes: Any) -> "Model":
 
 
 class Model(nn.Module):
-    """Figure 1: frames -> features -> one descriptor for each video -> a logit for each class."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.settings = settings
-        visual, audio = slice(0, RGB), slice(RGB, RGB + AUDIO)
-        # The columns of a frame that the model sees.
-        self.inputs = {"visual": visual, "audio": audio}.get(settings.inputs, slice(None))
-        # The authors give a frame length 1, and treat visual and audio apart only in late fusion.
-        apart = settings.inputs == "both" and (settings.late_fusion or settings.normalize != "l2")
-        self.parts = [visual, audio] if apart else [slice(None)]
-        gain = torch.cat([feature_gain(RGB), feature_gain(AUDIO)])[self.inputs]
-        self.gain = nn.Buffer(torch.ones_like(gain) if settings.normalize == "l2" else gain)
-        self.encoder = (MLP if settings.encoder == "mlp" else Stack)(len(gain), settings)
-        head = MixtureOfExperts if settings.head == "moe" else nn.Linear
-        self.head = head(self.encoder.width, settings.classes)
-        if settings.prior_bias:  # start at the odds of a label: a video has about 3
-            nn.init.constant_(self.head.bias, math.log(3 / settings.classes))
+    """Figure 1: frames -> one descriptor for each video -> a logit for each class."""
 
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
         """(B, T, 1152) padded frames as stored, and (B,) lengths -> (B, classes) logits."""
-        lengths = lengths.cpu()  # where reading them never waits for a GPU
-        # One dropout mask for all of a video's frames: a new one each frame would average out.
-        gain = F.dropout(self.gain.repeat(len(frames), 1), self.settings.dropout, self.training)
-        if isinstance(self.encoder, MLP):
-            descriptor = self.encoder(self.normalize(mean_frame(frames, lengths), gain))
-        else:
-            packed, sizes, videos, rows = pack(frames, lengths)
-            features = self.normalize(dequantize(packed), gain.index_select(0, videos))
-            descriptor = self.encoder(features, sizes, rows, lengths)
-        descriptor = F.dropout(descriptor, self.settings.dropout, self.training)
+        descriptors = self.describe(frames, lengths)
+        descriptors = self.dropout(descriptors)
         if self.training:
-            return self.head(descriptor).float()
-        with torch.autocast(frames.device.type, enabled=False):  # 16-bit scores would tie in GAP
-            return self.head(descriptor.to(self.head.bias.dtype))
+            return self.head(descriptors).float()
+        with torch.autocast("cuda" if frames.is_cuda else "cpu", enabled=False):
+            return self.head(descriptors.to(self.head.bias.dtype))  # 16-bit scores would tie in GAP
 
-    def normalize(self, features: Tensor, gain: Tensor) -> Tensor:
-        """gain * features / |features|. The gain has a row for each frame, and holds the dropout.
+    def describe(self, frames: Tensor, lengths: Tensor) -> Tensor:
+        """(B, width) descriptors: what the classifiers know of each video."""
+        lengths = lengths.cpu()  # where reading them never waits for a GPU
+        if isinstance(self.encoder, MLP):
+            means = mean_frame(frames, lengths)  # (B, 1152)
+            return self.encoder(self.dropout(self.normalize(means) * self.gain))
+        packing = pack(frames, lengths)  # no work is spent on padding
+        x = dequantize(packing.drop_padding(frames))  # (N, 1152)
+        x = self.normalize(x)
+        x *= self.gain
+        # One dropout mask for all of a video's frames: a new one each frame would average out.
+        masks = self.dropout(x.new_ones(len(frames), x.shape[1]))
+        x *= masks.index_select(0, packing.videos)
+        return self.encoder(x, packing)
 
-        The result overwrites `gain`, to spare memory.
-        """
-        features = features[:, self.inputs]
-        for part in self.parts:
-            gain[:, part] /= features[:, part].norm(dim=1, keepdim=True).clamp(min=1e-6)
-        return gain.mul_(features)
+    def normalize(self, features: Tensor) -> Tensor:
+        """The columns that the model reads, with each of its `parts` brought to length 1."""
+        units = [F.normalize(features[:, part], dim=1, eps=1e-6) for part in self.parts]
+        return torch.cat(units, dim=1)
+
+    def __init__(self, settings: Settings, frequencies: Tensor | None = None) -> None:
+        """`frequencies` is the share of videos that have each label: by default, three a video."""
+        super().__init__()
+        self.settings = settings
+        self.parts = [COLUMNS[settings.inputs]]
+        # The authors normalise visual and audio apart only in late fusion.
+        if settings.inputs == "both" and (settings.late_fusion or settings.normalize == "scaled"):
+            self.parts = [COLUMNS["visual"], COLUMNS["audio"]]
+        gain = torch.cat([feature_gain(RGB), feature_gain(AUDIO)])[COLUMNS[settings.inputs]]
+        self.gain = nn.Buffer(gain if settings.normalize == "scaled" else torch.ones_like(gain))
+        self.dropout = nn.Dropout(settings.dropout)
+        self.encoder = (MLP if settings.encoder == "mlp" else Stack)(len(gain), settings)
+        head = MixtureOfExperts if settings.head == "moe" else nn.Linear
+        self.head = head(self.encoder.width, settings.classes)
+        if settings.prior_bias:  # our departure: start at each label's odds, not at even odds
+            if frequencies is None:
+                frequencies = torch.full([settings.classes], 3 / (settings.classes + 3))
+            self.head.bias.data.view(-1, settings.classes).copy_(frequencies.logit())
+
+
+def dequantize(frames: Tensor) -> Tensor:
+    """`yt8m.dequantize` for whole frames, on the device. A part of all zero bytes stays zero."""
+    if frames.is_floating_point():
+        return frames
+    features = frames.float()
+    for part in COLUMNS["visual"], COLUMNS["audio"]:
+        present = frames[..., part].amax(-1, keepdim=True) > 0
+        features[..., part].mul_(STEP).add_(LOWEST * present)
+    return features
 
 
 def feature_gain(width: int) -> Tensor:
-    """Our departure: a unit-length frame learns slowly, so scale it to mean square 1.
+    """Our departure: a frame of length 1 learns slowly, so scale it to mean square 1.
 
     The features are whitened principal components, strongest first. Weighting component k by
     1 / √(k + 16) gives back some of that order, which a small training set cannot learn.
     """
-    return width * F.normalize((torch.arange(width) + 16.0).rsqrt(), dim=0)
+    weights = (torch.arange(width) + 16.0).rsqrt()
+    return width * weights / weights.norm()
 
 
-def dequantize(frames: Tensor) -> Tensor:
-    """`yt8m.dequantize` on the device, for whole frames. All-zero audio bytes mean no audio."""
-    if frames.is_floating_point():
-        return frames
-    features = frames.float().mul_(STEP).add_(LOWEST)
-    features[..., RGB:] *= frames[..., RGB:].amax(-1, keepdim=True) > 0
-    return features
+# The paper's first model: average the frames, then classify the average.
 
 
 def mean_frame(frames: Tensor, lengths: Tensor) -> Tensor:
     """(B, 1152): the mean of each video's real frames."""
-    real = torch.arange(frames.shape[1]) < lengths[:, None]
-    weights = (real / lengths[:, None]).to(frames.device, non_blocking=True)[..., None]
-    chunks = zip(frames.split(8, 1), weights.split(8, 1), strict=True)  # 8 frames fit the cache
-    return torch.stack([(dequantize(chunk) * weight).sum(1) for chunk, weight in chunks]).sum(0)
-
-
-def pack(frames: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Drop the padding: all first frames, then all second frames, ..., longest video first.
-
-    Returns the (N, 1152) frames, the (T,) number of videos still running at each step, the (N,)
-    video of each row and the (B, T) row of each frame. For lengths [2, 3], these three are
-    [2, 2, 1], [1, 0, 1, 0, 1] and [[1, 3, padding], [0, 2, 4]].
-    """
-    B, T, _ = frames.shape
-    places = torch.arange(B * T).view(B, T)  # pack these, to learn where each row comes from
-    order = pack_padded_sequence(places, lengths, batch_first=True, enforce_sorted=False)
-    numbered = order._replace(data=torch.arange(len(order.data)))
-    rows, _ = pad_packed_sequence(numbered, batch_first=True)  # and where each frame went
-    source = order.data.to(frames.device, non_blocking=True)
-    return frames.flatten(0, 1).index_select(0, source), order.batch_sizes, source // T, rows
+    if frames.is_floating_point():
+        real = real_frames(frames, lengths)
+        sums = (frames * real[..., None]).sum(1)
+    else:
+        sums = sum_bytes(frames, lengths)
+    return sums / lengths[:, None].to(frames.device, non_blocking=True)
 
 
 class MLP(nn.Sequential):
-    """The paper's first model: hidden layers on the mean frame."""
-
     width: int  # of the descriptor
 
     def __init__(self, width: int, settings: Settings) -> None:
@@ -171,10 +167,31 @@ class MLP(nn.Sequential):
         self.width = width
 
 
+# The recurrent models.
+
+
 class Stack(nn.Module):
     """Stacked LSTM layers (Figure 1), pooled at their end or at three points (Figure 2)."""
 
     width: int  # of the descriptor
+
+    def forward(self, x: Tensor, packing: "Packing") -> Tensor:
+        for layer in self.layers:
+            x = layer(x, packing.sizes)  # (N, D * H)
+        outputs = packing.restore_padding(x)  # (B, T, D * H), NaN past each video's end
+        return self.pool(outputs, packing.lengths)
+
+    def pool(self, outputs: Tensor, lengths: Tensor) -> Tensor:
+        """(B, T, D * H) outputs -> (B, D * H) descriptors."""
+        videos = torch.arange(len(outputs))[:, None]
+        frames = pooling_frames(lengths, self.points)  # each direction has its own
+        halves = outputs.chunk(self.directions, dim=2)
+        picked = [half[videos, frames[..., d]] for d, half in enumerate(halves)]
+        points = torch.cat(picked, dim=2)  # (B, points, D * H)
+        if self.attention is None:  # the paper's "attention": equal weights
+            return points.mean(1)
+        weights = self.attention(points.flatten(1)).softmax(1)  # (B, points)
+        return (weights[..., None] * points).sum(1)
 
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
@@ -188,35 +205,100 @@ class Stack(nn.Module):
             layer = LSTM(width, hidden, both_ways, settings.layer_norm)
             self.layers.append(layer)
             width = layer.width
-        self.width, self.directions = width, 1 + both_ways
-        self.thirds = [3] if settings.pooling == "last" else [1, 2, 3]
+        self.width = width
+        self.directions = 2 if both_ways else 1
+        self.points = settings.points
         self.attention = None
         if settings.pooling == "adaptive":  # the authors thought one linear layer too weak
-            self.attention = nn.Sequential(nn.Linear(3 * width, 64), nn.Tanh(), nn.Linear(64, 3))
-
-    def forward(self, x: Tensor, sizes: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = layer(x, sizes)  # (N, D * H)
-        frames, picked = pooling_frames(lengths, self.thirds), []
-        for direction, outputs in enumerate(x.chunk(self.directions, 1)):  # each has its own points
-            at = rows.gather(1, frames[..., direction]).to(x.device, non_blocking=True)
-            picked.append(outputs.index_select(0, at.flatten()).unflatten(0, at.shape))
-        points = torch.cat(picked, 2)  # (B, points, D * H)
-        if self.attention is None:  # the paper's "attention": equal weights
-            return points.mean(1)
-        weights = self.attention(points.flatten(1)).softmax(1)  # (B, 3)
-        return (weights[..., None] * points).sum(1)
+            self.attention = nn.Sequential(
+                nn.Linear(self.points * width, 64), nn.Tanh(), nn.Linear(64, self.points)
+            )
 
 
-def pooling_frames(lengths: Tensor, thirds: list[int]) -> Tensor:
-    """Figure 2: the frame, from 0, that each direction reads at its step ⌈k T / 3⌉. (B, k, 2)"""
-    T = lengths[:, None]
-    steps = (T * torch.tensor(thirds) + 2) // 3
-    return torch.stack([steps - 1, T - steps], 2)
+def pooling_frames(lengths: Tensor, points: int) -> Tensor:
+    """Figure 2: each direction's steps ⌈k T / points⌉, as frames counted from 0. (B, points, 2)"""
+    T, k = lengths[:, None], torch.arange(1, points + 1)
+    steps = torch.ceil(k * T / points).long()
+    forward, backward = steps - 1, T - steps
+    return torch.stack([forward, backward], dim=2)
+
+
+def cell(gates: Tensor, c: Tensor, norm: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """One LSTM step. `norm` is layer normalisation, or does nothing.
+
+    i, f, g, o = W x + U h + b            (the `gates`)
+    c' = norm(σ(f) · c + σ(i) · tanh(g))
+    h' = σ(o) · tanh(c')
+    """
+    i, f, g, o = gates.chunk(4, dim=1)
+    c = norm(f.sigmoid() * c + i.sigmoid() * g.tanh())
+    h = o.sigmoid() * c.tanh()
+    return h, c
+
+
+class LSTM(nn.Module):
+    """One layer: (N, width) -> (N, D * H). At step t, `sizes[t]` videos are still running."""
+
+    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
+        if x.is_cuda and not self.layer_norm:  # cuDNN computes the same as `scan` and `cell`
+            return self.stock(PackedSequence(x, sizes))[0].data
+        passes = [self.scan(x, sizes.tolist(), d) for d in range(self.directions)]
+        return torch.cat(passes, dim=1)
+
+    def scan(self, x: Tensor, sizes: list[int], direction: int) -> Tensor:
+        """Run the cell forward in time (direction 0) or backward (1)."""
+        W, U, *biases = cast(list[Tensor], self.stock.all_weights[direction])
+        b = biases[0] + biases[1] if biases else None  # PyTorch keeps two
+        way = -1 if direction else 1
+        norm = self.cell_norm[direction] if self.layer_norm else nn.Identity()
+        recurrence = Recurrence(F.linear(x, W, b), U, sizes)  # W x + b, for all steps at once
+        h = c = W.new_zeros(0, U.shape[1])
+        outputs = []
+        for t in range(len(sizes))[::way]:
+            h, c = resize(h, sizes[t]), resize(c, sizes[t])
+            gates = recurrence.gates(t, h)  # W x + b + U h
+            if self.layer_norm:
+                gates = self.normalize_gates(gates, direction)
+            h, c = cell(gates, c, norm)
+            outputs.append(h)
+        return torch.cat(outputs[::way])
+
+    def normalize_gates(self, gates: Tensor, direction: int) -> Tensor:
+        """As in the authors' cell: each of the four by itself, then a learnt gain and shift."""
+        each = gates.unflatten(1, (4, -1))  # (videos, 4, H)
+        normal = F.layer_norm(each, each.shape[2:]).flatten(1)
+        return torch.addcmul(self.gate_shift[direction], normal, self.gate_gain[direction])
+
+    def __init__(self, width: int, hidden: int, both_ways: bool, layer_norm: bool) -> None:
+        super().__init__()
+        self.directions = D = 2 if both_ways else 1
+        self.width = D * hidden
+        self.layer_norm = layer_norm
+        # PyTorch's layer holds the weights, so that cuDNN and our loop use the same ones.
+        self.stock = nn.LSTM(width, hidden, bias=not layer_norm, bidirectional=both_ways)
+        forget_bias = torch.tensor([0.0, 1, 0, 0]).repeat_interleave(hidden)  # gates i, f, g, o
+        for W, _, *biases in cast(list[list[Tensor]], self.stock.all_weights):
+            # PyTorch scales W by the units, not the inputs: a narrow layer would start saturated.
+            nn.init.uniform_(W, -(width**-0.5), width**-0.5)
+            for bias in biases:  # the two add up
+                bias.data.copy_(forget_bias / 2)
+        if layer_norm:
+            self.gate_gain = nn.ParameterList(torch.ones(4 * hidden) for _ in range(D))
+            # A little noise: on silent audio all would be zero, where the norm's slope explodes.
+            self.gate_shift = nn.ParameterList(torch.normal(forget_bias, 0.1) for _ in range(D))
+            self.cell_norm = nn.ModuleList(nn.LayerNorm(hidden) for _ in range(D))
+
+
+def resize(state: Tensor, videos: int) -> Tensor:
+    """Drop the videos that have ended or, going backward, start new ones at zero."""
+    return state if len(state) == videos else F.pad(state, (0, 0, 0, videos - len(state)))
 
 
 class Towers(nn.Module):
     """Late fusion's first layer: visual and audio each get an LSTM of their own."""
+
+    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
+        return torch.cat([self.visual(x[:, :RGB], sizes), self.audio(x[:, RGB:], sizes)], dim=1)
 
     def __init__(self, visual: int, audio: int, settings: Settings) -> None:
         super().__init__()
@@ -224,61 +306,111 @@ class Towers(nn.Module):
         self.audio = LSTM(AUDIO, audio, settings.bidirectional, settings.layer_norm)
         self.width = self.visual.width + self.audio.width
 
-    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
-        return torch.cat([self.visual(x[:, :RGB], sizes), self.audio(x[:, RGB:], sizes)], 1)
+
+class MixtureOfExperts(nn.Linear):
+    """The authors' other head. For each class, p = g₁ σ(e₁) + g₂ σ(e₂) + g₃ · 0; g = softmax(a)."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        e1, e2 = super().forward(input).float().chunk(2, dim=1)
+        a1, a2, a3 = self.gates(input).float().chunk(3, dim=1)
+        # The logit, log p - log(1 - p), all in log space. The softmax's divisor cancels.
+        yes1, yes2 = a1 + F.logsigmoid(e1), a2 + F.logsigmoid(e2)
+        no1, no2 = yes1 - e1, yes2 - e2  # 1 - σ(e) = σ(e) / exp(e)
+        return torch.logaddexp(yes1, yes2) - torch.logaddexp(torch.logaddexp(no1, no2), a3)
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, 2 * classes)  # the experts
+        self.gates = nn.Linear(width, 3 * classes, bias=False)
 
 
-class LSTM(nn.Module):
-    """One layer over packed frames: (N, width) -> (N, D * H)."""
+# Checks.
 
-    def __init__(self, width: int, hidden: int, both_ways: bool, layer_norm: bool) -> None:
-        super().__init__()
-        self.width, self.layer_norm = hidden * (1 + both_ways), layer_norm
-        # PyTorch's layer holds the weights, so that cuDNN and our loop use the same ones.
-        self.stock = nn.LSTM(width, hidden, bias=not layer_norm, bidirectional=both_ways)
-        forget_bias = torch.tensor([0.0, 1, 0, 0]).repeat_interleave(hidden)  # gates i, f, g, o
-        if layer_norm:  # a gain and a shift for each gate and for the cell state, per direction
-            D = 1 + both_ways
-            self.gate_gain = nn.ParameterList(torch.ones(4 * hidden) for _ in range(D))
-            # A little noise: on silent audio all would be zero, where the norm's slope explodes.
-            self.gate_shift = nn.ParameterList(torch.normal(forget_bias, 0.1) for _ in range(D))
-            self.cell_norm = nn.ModuleList(nn.LayerNorm(hidden) for _ in range(D))
-        for name, bias in self.stock.named_parameters():
-            if name.startswith("bias"):  # it has two biases, which add up
-                bias.data.copy_(forget_bias / 2)
 
-    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
-        if x.is_cuda and not self.layer_norm:  # cuDNN computes the same as `scan`
-            return self.stock(PackedSequence(x, sizes))[0].data
-        directions = range(1 + self.stock.bidirectional)
-        return torch.cat([self.scan(x, sizes.tolist(), d) for d in directions], 1)
+def check_settings(settings: Settings) -> None:
+    for field in fields(settings):
+        value, known = getattr(settings, field.name), get_args(field.type)
+        if known and value not in known:
+            raise InputError(f"there is no {field.name} {value!r}; choose from {', '.join(known)}")
+        if field.type is int and value < 1:
+            raise InputError(f"{field.name} is {value}; give 1 or more")
+    if settings.pooling == "last" and settings.points > 1:
+        raise InputError("the last output is one point; for more, add --pooling three-point")
+    names = "crop", "bidirectional", "layer_norm", "late_fusion"
+    recurrent = [name for name in names if getattr(settings, name)]
+    recurrent += ["pooling"] if settings.pooling != "last" else []
+    if settings.encoder == "mlp" and recurrent:
+        raise InputError(
+            f"the MLP sees only the mean frame, so the settings {', '.join(recurrent)} "
+            "mean nothing to it; use an LSTM, or --model mlp alone"
+        )
+    if settings.late_fusion and (settings.inputs != "both" or settings.layers < 2):
+        raise InputError("late fusion needs two layers or more, and both picture and sound")
 
-    def scan(self, x: Tensor, sizes: list[int], direction: int) -> Tensor:
-        """The LSTM's equations, forward in time (direction 0) or backward (1)."""
-        W, U, *biases = cast(list[Tensor], self.stock.all_weights[direction])
-        H, way = U.shape[1], -1 if direction else 1
-        b = torch.add(*biases) if biases else None
-        projected = F.linear(x, W, b)  # W x + b for all steps at once
+
+# The rest exists for speed alone: it changes no result.
+
+
+class Packing(NamedTuple):
+    """A batch's N real frames: all first frames, then all second frames, ..., longest video first.
+
+    For lengths [2, 3]: sizes is [2, 2, 1], videos [1, 0, 1, 0, 1] and places [3, 0, 4, 1, 5].
+    """
+
+    lengths: Tensor  # (B,)
+    T: int
+    sizes: Tensor  # the number of videos still running at each step
+    videos: Tensor  # (N,) the video of each
+    places: Tensor  # (N,) where each lies among the B * T padded frames
+
+    def drop_padding(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.places)
+
+    def restore_padding(self, packed: Tensor) -> Tensor:
+        """The padding is NaN, so that whatever reads it by mistake fails loudly."""
+        padded = packed.new_full((len(self.lengths) * self.T, packed.shape[1]), math.nan)
+        return padded.index_copy_(0, self.places, packed).unflatten(0, (-1, self.T))
+
+
+def pack(frames: Tensor, lengths: Tensor) -> Packing:
+    B, T, _ = frames.shape
+    numbers = torch.arange(B * T).view(B, T)  # pack these, to learn where each frame comes from
+    packed = pack_padded_sequence(numbers, lengths, batch_first=True, enforce_sorted=False)
+    places = packed.data.to(frames.device, non_blocking=True)
+    return Packing(lengths, T, packed.batch_sizes, places // T, places)
+
+
+def real_frames(frames: Tensor, lengths: Tensor) -> Tensor:
+    """(B, T) bool: False for padding."""
+    real = torch.arange(frames.shape[1]) < lengths[:, None]
+    return real.to(frames.device, non_blocking=True)
+
+
+def sum_bytes(frames: Tensor, lengths: Tensor) -> Tensor:
+    """(B, 1152): the sum of `dequantize` over the real frames, without a float for each byte."""
+    real = real_frames(frames, lengths)
+    totals = torch.stack(
+        [v[:T].sum(0, dtype=torch.int32) for v, T in zip(frames, lengths.tolist(), strict=True)]
+    )
+    sums = totals * STEP
+    for part in COLUMNS["visual"], COLUMNS["audio"]:
+        present = real & (frames[..., part].amax(-1) > 0)
+        sums[:, part] += LOWEST * present.sum(1, keepdim=True)
+    return sums
+
+
+class Recurrence:
+    """gates(t, h) = projected[t] + U h, with U's gradient taken once for all the steps."""
+
+    def __init__(self, projected: Tensor, U: Tensor, sizes: list[int]) -> None:
         U = U.to(projected.dtype)
-        # For speed alone, U gets its gradient from RecurrentGradient, and so is detached below.
-        previous: list[Tensor] = []
-        steps = RecurrentGradient.apply(projected, U, previous, way).split(sizes)
-        h, c, outputs = projected.new_zeros(0, H), W.new_zeros(0, H), []  # c stays float32
-        for step in steps[::way]:
-            if change := len(step) - len(h):  # drop videos that ended, or start new ones at 0
-                h, c = F.pad(h, (0, 0, 0, change)), F.pad(c, (0, 0, 0, change))
-            previous.append(h.detach())
-            gates = torch.addmm(step, h, U.detach().T)  # W x + b + U h
-            if self.layer_norm:  # each gate by itself
-                gates = F.layer_norm(gates.view(-1, 4, H), [H]).flatten(1)
-                gates = torch.addcmul(self.gate_shift[direction], gates, self.gate_gain[direction])
-            i, f, g, o = gates.chunk(4, 1)
-            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-            if self.layer_norm:  # as in the authors' cell, the normalised state is carried on
-                c = self.cell_norm[direction](c)
-            h = (o.sigmoid() * c.tanh()).to(step.dtype)
-            outputs.append(h)
-        return torch.cat(outputs[::way])
+        states = projected.new_empty(len(projected), U.shape[1])  # (N, H), filled by `gates`
+        self.projected = RecurrentGradient.apply(projected, U, states).split(sizes)
+        self.states = states.data.split(sizes)
+        self.U = U.detach()
+
+    def gates(self, t: int, h: Tensor) -> Tensor:
+        self.states[t].copy_(h.detach())
+        return torch.addmm(self.projected[t], h, self.U.T)
 
 
 class RecurrentGradient(torch.autograd.Function):
@@ -289,27 +421,13 @@ class RecurrentGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, U: Tensor, previous: list[Tensor], way: int) -> Tensor:
-        ctx.previous, ctx.way = previous, way  # the loop fills this list with each step's h
+    def forward(ctx: Any, projected: Tensor, U: Tensor, states: Tensor) -> Tensor:
+        ctx.save_for_backward(states)
         return projected
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (dgates,) = grads
-        return dgates, dgates.T @ torch.cat(ctx.previous[:: ctx.way]), None, None
-
-
-class MixtureOfExperts(nn.Linear):
-    """For each class, p = g₁ σ(e₁) + g₂ σ(e₂) + g₃ · 0, with g = softmax(a). Returns p's logit."""
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__(width, 2 * classes)  # the experts
-        self.gates = nn.Linear(width, 3 * classes, bias=False)
-
-    def forward(self, input: Tensor) -> Tensor:
-        e1, e2 = super().forward(input).float().chunk(2, 1)
-        a1, a2, a3 = self.gates(input).float().chunk(3, 1)
-        # log p - log(1 - p) in log space, where nothing underflows; the softmax's divisor cancels.
-        yes1, yes2 = a1 + F.logsigmoid(e1), a2 + F.logsigmoid(e2)
-        no = torch.logaddexp(torch.logaddexp(yes1 - e1, yes2 - e2), a3)  # 1 - σ(e) = σ(e) / exp(e)
-        return torch.logaddexp(yes1, yes2) - no
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("our LSTM has no second derivative; do not use create_graph=True")
+        (dgates,), (states,) = grads, ctx.saved_tensors
+        return dgates, dgates.T @ states, None

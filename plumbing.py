@@ -1,35 +1,59 @@
 """What every command needs and the paper never mentions: errors, whole files, CSV tables."""
 
 import csv
+import errno
 import io
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 AnyPath = str | os.PathLike[str]
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # these would garble a terminal or a CSV row
+FORMULA = re.compile(r"'*\s*[=+@-]")  # how a spreadsheet's formulas begin, or our escape of one
+PLAIN = re.compile(r"[\w-]+", re.ASCII)  # the letters of Google's ids
+SUBMISSION = "VideoId", "LabelConfidencePairs"  # Kaggle's header
+FIXES = {
+    errno.ENOENT: "check the path",
+    errno.EACCES: "check its permissions, and that no other program holds it open",
+    errno.ENOSPC: "free some space and run again",
+    errno.EROFS: "choose a place that can be written to",
+}
 
 
 class InputError(ValueError):
     """Something that the user can fix. The message gives the file, the cause and the fix."""
 
 
+def printable(text: str) -> str:
+    """File names may hold a terminal's escape codes: spell them out."""
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def explain(error: OSError) -> str:
+    return f"{error.strerror or error}; {FIXES.get(error.errno or 0, 'check it and its drive')}"
+
+
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """End a command with one message, not a traceback, where the fault is not in the code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         yield
     except InputError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
+    except BrokenPipeError:  # as after `| head`: nobody is reading, not even the last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except OSError as error:
-        sys.exit(f"error: {error}; check the path, its permissions and the free space")
-    except KeyboardInterrupt:
-        print("interrupted; run the same command again to continue", file=sys.stderr)
+        sys.exit(printable(f"error: {error.filename or 'input or output'}: {explain(error)}"))
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "interrupted", file=sys.stderr)
         sys.exit(130)
 
 
@@ -37,9 +61,9 @@ def clean_exit() -> Iterator[None]:
 def replacing(path: AnyPath, mode: str = "w") -> Iterator[IO[Any]]:
     """Open a scratch file that becomes `path` only once it is whole and on the disk."""
     partial = Path(f"{path}.partial")
-    partial.parent.mkdir(parents=True, exist_ok=True)
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
     try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
         with partial.open(mode, **text) as file:
             yield file
             file.flush()
@@ -49,9 +73,19 @@ def replacing(path: AnyPath, mode: str = "w") -> Iterator[IO[Any]]:
         cause = error.__context__ if isinstance(error, RuntimeError) else error
         if not isinstance(cause, OSError):
             raise
-        raise InputError(f"{path}: not written ({cause}); free some space and run again") from None
+        raise InputError(f"{path}: not written: {explain(cause)}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def to_cell(id: str) -> str:
+    """An apostrophe keeps a spreadsheet from running an id. Kaggle needs Google's unchanged."""
+    return f"'{id}" if FORMULA.match(id) and not PLAIN.fullmatch(id) else id
+
+
+def from_cell(cell: str) -> str:
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
 def read_table(path: AnyPath, *layouts: tuple[str, str]) -> Iterator[tuple[int, str, str]]:

@@ -1,126 +1,261 @@
-"""From the flags and the shards to a run that is ready to train, or an ensemble to predict with."""
+"""From the flags to a job: the checked videos, the output folder, and a run or an ensemble."""
 
-import math
-import time
 from argparse import Namespace
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-import data
+import checkpoints
 import flags
 import runs
 import splits
+import vocabulary
+from checkpoints import Saved
 from flags import Recipe
-from machine import Machine
+from folder import Folder
+from index import Index
+from machine import Machine, say
 from models import MODELS, Model, Settings
 from plumbing import InputError
 from splits import Splits
+from vocabulary import Vocabulary
 
 
-def demo(args: Namespace, scratch: Path) -> None:
-    """Write synthetic shards, and fill in the flags for a small run on them."""
-    data.synthesize(scratch)
-    small = {"classes": data.SYNTHETIC_CLASSES, "hidden": 64, "epochs": 10, "batch_size": 32}
-    vars(args).update(small | flags.given(args, Settings) | flags.given(args, Recipe))
-    args.data = [scratch]
-    args.out = args.out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
+class Job(NamedTuple):
+    videos: Splits  # `validate` has only held-out videos
+    ensemble: list[Model]
+    batch_size: int
+    names: list[str]  # of the classes, if --names gave them
+    folder: Folder | None  # only the first process writes
+    run: runs.Run | None = None  # None with --predict
 
 
-def training(args: Namespace, shards: Splits, machine: Machine) -> runs.Run:
-    if args.train_on_validation:  # as the authors did; the last tenth stays out, to be scored
-        kept = math.ceil(len(shards["validate"]) / 10)
-        shards["train"] += shards["validate"][:-kept]
-        shards["validate"] = shards["validate"][-kept:]
-    if not shards["train"]:
-        raise InputError(f"{args.data[0]}: no shards to train on; name them train*, or --predict")
-    labelled, changes = shards["train"] + shards["validate"], flags.given(args, Settings)
-    release, parent = splits.release_of(labelled), None
-    if args.init:
-        name, parent = "fine-tuned", runs.read_checkpoint(args.init)
-        settings = inherit_settings(args.init, parent["settings"], changes)
-        if not args.classes:
-            splits.check_fit(labelled, args.init, parent["release"], settings.classes)
-            release = parent["release"]
-        hold_out(shards, args.init, parent, machine)
+def demo(args: Namespace, shards: str, classes: int) -> None:
+    """Fill in the flags for a small run on synthetic shards."""
+    small = {"classes": classes} if args.init else {"classes": classes, "hidden": 64}
+    vars(args).update({} if args.predict else small | flags.given(args, Settings))
+    args.data = [shards]
+
+
+def survey(args: Namespace, machine: Machine) -> Splits:
+    told = {split: vars(args)[split] for split in flags.SPLITS}
+    files = splits.assign(args.data, told, training=not args.predict)
+    some = next(path for paths in files.values() for path in paths)
+    if args.predict:
+        if not files["validate"] + files["test"]:
+            raise InputError(f"{some}: train shards are not predicted; give it to --test")
+        files["train"] = []
+    elif args.train_on_validation:
+        files = splits.train_on_validation(files)
+    if not args.predict and not files["train"]:
+        raise InputError(f"{some}: no shards to train on; name them with --train, or use --predict")
+    with machine.first_one_first():
+        return splits.survey(files)
+
+
+def open_folder(path: Path, machine: Machine, cleanup: ExitStack) -> Folder | None:
+    folder = cleanup.enter_context(closing(Folder(path))) if machine.rank == 0 else None
+    machine.share(None)  # the others read it only once it is ours
+    return folder
+
+
+def check_submissions(folder: Folder | None, videos: Splits) -> None:
+    for name, split in ("validate.csv", videos.validate), ("test.csv", videos.test):
+        if folder and split:
+            folder.check(name, split)
+
+
+# Training.
+
+
+def training(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
+    """A new run or, if the folder holds this same one, that run."""
+    videos = survey(args, machine)
+    parent = checkpoints.read(args.init) if args.init else None
+    classes = choose_classes(args, videos, parent)
+    name, settings = choose_settings(args, videos.train, classes.size, parent)
+    recipe, dropout = flags.choose_recipe(args, settings, len(videos.train), machine.world)
+    settings = replace(settings, dropout=dropout)
+    if recipe.train_crops > settings.crop_stride:
+        raise InputError(
+            "--train-crops needs a model that crops, with a --stride at least as large"
+        )
+    names = vocabulary.read_names(args.names, classes) if args.names else []
+    seen = splits.seen_in(videos.train, *([checkpoints.seen_by(parent)] if parent else []))
+    videos = videos._replace(validate=videos.validate.keep(splits.held_out(videos.validate, seen)))
+
+    values = asdict(settings) | asdict(recipe)
+    identity = {  # what makes two commands the same run
+        **values,
+        **{flag: vars(args)[flag] for flag in flags.CHOSEN},
+        "train shards": [f"{s.path.name} {s.checksum:08x}" for s in videos.train.shards],
+        "float32": args.float32,
+        "init": parent and checkpoints.version_of(parent),
+    }
+    path = args.out or Path("runs", f"{name}-{checkpoints.digest(identity)}")
+    folder = open_folder(path, machine, cleanup)
+    saved = checkpoints.read(path) if (path / checkpoints.NAME).exists() else {}
+    if saved:
+        old_way = saved["format"] == 1
+        named = checkpoints.format_1_identity(saved, videos.train.shards, parent) if old_way else {}
+        checkpoints.check_same_run(path, saved, identity | named, values)
+        for file in path.glob("*.csv") if old_way else []:  # format 1 kept no ledger
+            if folder and file.name in ("log.csv", "validate.csv", "test.csv"):
+                folder.record(file)
+        model, recipe = runs.restore_model(saved), Recipe(**saved["recipe"])
     else:
-        name = args.model or ("mlp" if labelled[0].level == "video-level" else "attention")
-        changes["classes"] = args.classes or splits.count_classes(labelled)
-        settings = Settings(**MODELS[name] | changes)
-    splits.check_level(labelled, settings.encoder)
-    recipe, dropout = flags.choose_recipe(args, splits.estimate_videos(shards["train"]))
-    if recipe.train_crops > 1 and not settings.crop:
-        raise InputError("--train-crops needs a model that crops; add --crop or choose another")
+        torch.manual_seed(recipe.seed)
+        model = new_model(settings, videos.train, classes, parent)
+    if folder:
+        folder.check("log.csv")
+    check_submissions(folder, videos)
 
-    torch.manual_seed(recipe.seed)
-    model = Model(replace(settings, dropout=dropout))
+    about = {
+        "format": checkpoints.FORMAT,
+        "identity": identity,
+        "settings": asdict(model.settings),
+        "recipe": asdict(recipe),
+        "vocabulary": tuple(classes),
+        "seen videos": torch.from_numpy(seen.videos),
+        "seen shards": seen.shards,
+    }
+    model = model.to(machine.device)
+    run = runs.Run(path, folder, model, recipe, len(videos.train), about, saved, machine)
+    if len(set(machine.share((checkpoints.digest(identity), run.progress.step)))) > 1:
+        raise InputError(f"{path}: the machines see different files; use a shared drive")
+    run.write_settings()
+    announce(run, videos)
+    return Job(videos, [model], recipe.batch_size, names, folder, run)
+
+
+def choose_classes(args: Namespace, videos: Splits, parent: Saved | None) -> Vocabulary:
+    shards = videos.train.shards + videos.validate.shards
+    if parent and not args.classes:
+        classes = checkpoints.vocabulary_of(parent)
+        if not any(shard.release for shard in shards):  # the run's head, on one's own videos
+            classes = classes._replace(adopted=(*classes.adopted, None))
+        fix = "give --classes for a new head, and keep your own classes apart from Google's"
+    else:
+        highest = max(split.labels.max(initial=0) for split in (videos.train, videos.validate))
+        classes = vocabulary.of_shards(shards, highest, args.classes)
+        fix = (
+            "if all these labels are yours, give their number with --classes; "
+            "if all are Google's, write your videos with release="
+        )
+    classes.check_labels(videos.train, fix)
+    classes.check_labels(videos.validate, fix)
+    classes.check_test(videos.test)
+    return classes
+
+
+def choose_settings(
+    args: Namespace, videos: Index, classes: int, parent: Saved | None
+) -> tuple[str, Settings]:
+    changes = flags.given(args, Settings) | {"classes": classes}
+    if parent:
+        name, base = "fine-tuned", parent["settings"]
+        for flag in changes.keys() - {"classes", "dropout", "crop", "stride"}:
+            if changes[flag] != base[flag]:
+                raise InputError(
+                    f"{args.init} has {flag} {base[flag]}, which --init keeps; drop the flag"
+                )
+    else:
+        means_only = args.encoder == "mlp" or videos.shards[0].level == "video-level"
+        name = args.model or ("mlp" if means_only else "attention")
+        base = {"inputs": videos.inputs()} | MODELS[name]
+    settings = Settings(**base | changes)
+    if args.stride and not settings.crop:
+        raise InputError("--stride needs a model that crops; choose one, or add --crop to an LSTM")
+    check_fit(videos, settings)
+    return name, settings
+
+
+def check_fit(videos: Index, settings: Settings) -> None:
+    path = videos.shards[0].path
+    if settings.encoder == "lstm" and videos.shards[0].level == "video-level":
+        raise InputError(
+            f"{path}: video-level shards have no frames for an LSTM to read; "
+            "use frame-level shards, or the model mlp"
+        )
+    if {settings.inputs, videos.inputs()} == {"visual", "audio"}:
+        raise InputError(
+            f"{path}: these videos have only {videos.inputs()} features, and the model reads only "
+            f"{settings.inputs} ones; use a model with --inputs {videos.inputs()}"
+        )
+
+
+def new_model(
+    settings: Settings, videos: Index, classes: Vocabulary, parent: Saved | None
+) -> Model:
+    counts = np.bincount(videos.labels, minlength=classes.size).clip(max=len(videos))
+    frequencies = (counts + 1) / (len(videos) + 2)  # as if each label were seen once more, and not
+    model = Model(settings, torch.from_numpy(frequencies))
     if parent:  # other classes get a new head
-        same = (release, settings.classes) == (parent["release"], parent["settings"]["classes"])
+        same = classes.matches(checkpoints.vocabulary_of(parent))
         weights = {k: w for k, w in parent["weights"].items() if same or not k.startswith("head.")}
         model.load_state_dict(model.state_dict() | weights)
-
-    identity = {  # what makes two runs the same; a default that rests on an estimate stays None
-        **asdict(settings),
-        **asdict(recipe),
-        **{flag: vars(args)[flag] for flag in ("epochs", "lr", "weight_decay", "dropout")},
-        **{f"{split} shards": [shard.key for shard in shards[split]] for split in shards},
-        "float32": args.float32,
-        "init": parent and runs.version_of(parent),
-        "inherited shards": trained_on(parent) if parent else [],
-    }
-    folder = args.out or Path("runs", f"{name}-{runs.digest(identity | {'test shards': []})}")
-    return runs.Run(folder, identity, labelled, release, model, recipe, machine)
+    return model
 
 
-def inherit_settings(run: Path, theirs: dict[str, Any], changes: dict[str, Any]) -> Settings:
-    for name, value in changes.items():
-        if name not in ("classes", "dropout", "crop") and value != theirs[name]:
-            raise InputError(f"{run} has {name} {theirs[name]}, which --init keeps; drop the flag")
-    return Settings(**theirs | changes)
+def announce(run: runs.Run, videos: Splits) -> None:
+    counts = [
+        f"{len(v):,} {name} ({len(v.shards):,} shards)" for name, v in videos._asdict().items()
+    ]
+    say(f"videos: {', '.join(counts)}")
+    if not videos.validate:
+        say("there is nothing to validate on, so no GAP will come; --validate names such shards")
+    if run.progress.epoch == run.recipe.epochs:
+        say(
+            f"{run.path} is finished, so this trains nothing; to train further, use --init {run.path}"
+        )
+        return
+    parameters = sum(weight.numel() for weight in run.model.parameters())
+    precision = str(run.machine.dtype).removeprefix("torch.")
+    resumed = f", continuing after {run.progress.videos:,} videos" if run.progress.videos else ""
+    say(
+        f"{run.path}: {parameters:,} parameters, {run.model.settings.classes} classes, "
+        f"{run.recipe.epochs} epochs on {run.machine.device} in {precision}{resumed}"
+    )
 
 
-def trained_on(saved: dict[str, Any]) -> list[str]:
-    return sorted({*saved["identity"]["train shards"], *saved["identity"]["inherited shards"]})
+# Predicting.
 
 
-def hold_out(shards: Splits, run: Path, saved: dict[str, Any], machine: Machine) -> None:
-    """After --train-on-validation, most validation shards would flatter a run: drop those."""
-    seen = set(trained_on(saved))
-    held_out = [shard for shard in shards["validate"] if shard.key not in seen]
-    if left_out := len(shards["validate"]) - len(held_out):
-        machine.say(f"leaving out {left_out} validation shards that {run} was trained on")
-    shards["validate"] = held_out
-
-
-def ensemble(folders: list[Path], shards: Splits, machine: Machine) -> tuple[list[Model], str]:
-    """The runs' models and a name for their predictions. Leaves only held-out `shards`."""
-    if not (wanted := shards["validate"] + shards["test"]):
-        raise InputError(f"{shards['train'][0].path}: train* shards are not predicted; rename it")
-    models, versions, kinds = [], [], {}
-    for run in folders:
-        saved = runs.read_checkpoint(run)
-        models.append(model := runs.restore_model(saved))
-        versions.append(runs.version_of(saved))
-        release, classes = saved["release"], model.settings.classes
-        kinds[release, classes] = f"{run} has {classes} classes ({release or 'no'} release)"
-        if len(kinds) > 1:
-            raise InputError(f"{' but '.join(kinds.values())}; average runs with the same classes")
-        splits.check_level(wanted, model.settings.encoder)
-        splits.check_fit(shards["validate"], run, release, classes)
+def prediction(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
+    videos = survey(args, machine)
+    ensemble, versions, batch_sizes = [], [], []
+    for run in args.predict:
+        saved = checkpoints.read(run)
+        model, theirs = runs.restore_model(saved), checkpoints.vocabulary_of(saved)
+        if not ensemble:
+            classes = theirs
+        elif not classes.matches(theirs):
+            raise InputError(
+                f"{args.predict[0]} has {classes} but {run} has {theirs}; "
+                "average runs with the same classes"
+            )
+        for split in videos.validate, videos.test:
+            if split:
+                check_fit(split, model.settings)
+        theirs.check_labels(videos.validate, "use a run with its classes, or give it to --test")
+        theirs.check_test(videos.test)
+        held_out = splits.held_out(videos.validate, checkpoints.seen_by(saved))
+        videos = videos._replace(validate=videos.validate.keep(held_out))
         if saved["progress"]["epoch"] < saved["recipe"]["epochs"]:
-            machine.say(f"{run} has not finished training")
-        hold_out(shards, run, saved, machine)
-        if not shards["validate"] + shards["test"]:
-            raise InputError(f"{wanted[0].path}: {run} was trained on it; give held-out shards")
-    return models, runs.digest([versions, [(shard.key, shard.size) for shard in wanted]])
+            say(f"{run} has not finished training")
+        ensemble.append(model.to(machine.device))
+        versions.append(checkpoints.version_of(saved))
+        batch_sizes.append(saved["recipe"]["batch_size"])
+    names = vocabulary.read_names(args.names, classes) if args.names else []
 
-
-def prediction(args: Namespace, shards: Splits, machine: Machine) -> tuple[list[Model], Path]:
-    if args.out and (args.out / runs.CHECKPOINT).exists():
-        raise InputError(f"{args.out} holds a run, whose CSVs would be lost; use another --out")
-    models, name = ensemble(args.predict, shards, machine)
-    folder = args.out or Path("runs", f"predict-{name}-{args.crops}")
-    folder.mkdir(parents=True, exist_ok=True)  # if it cannot be written, say so before the work
-    return models, folder
+    shards = [[shard.checksum for shard in split.shards] for split in videos]
+    path = args.out or Path("runs", f"predict-{checkpoints.digest([versions, shards, args.crops])}")
+    if (path / checkpoints.NAME).exists():
+        raise InputError(f"{path} holds a run, whose CSVs would be lost; use another --out")
+    folder = open_folder(path, machine, cleanup)
+    check_submissions(folder, videos)
+    return Job(videos, ensemble, args.batch_size or min(batch_sizes), names, folder)

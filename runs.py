@@ -1,268 +1,188 @@
-"""A run's progress: counting its steps, log.csv, the checkpoint and resuming from it."""
+"""A run: how far it has come, its log, and saving it."""
 
 import csv
-import hashlib
 import json
+import math
 import time
-import zipfile
-from collections.abc import Generator
-from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-import data
-import gap
-import splits
-from data import Batch
+import checkpoints
+from checkpoints import Saved
 from flags import Recipe
-from machine import Machine, Meter
+from folder import Folder
+from machine import Machine, Meter, say
 from models import Model, Settings
-from plumbing import InputError, replacing
-from splits import Shard, Splits
+from plumbing import AnyPath, InputError, replacing
 
-FORMAT = 1
-CHECKPOINT = "checkpoint.pt"
 SAVE_SECONDS = 120
 COLUMNS = ["videos", "epoch", "step", "seconds", "lr", "loss", "batch_gap", "validation_gap"]
 
 
-def read_checkpoint(run: Path) -> dict[str, Any]:
-    path = run if run.is_file() else run / CHECKPOINT
-    if not path.exists():
-        raise InputError(f"{run}: no {CHECKPOINT} here; give a folder that training wrote")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the archive's CRCs
-            if archive.testzip():
-                raise ValueError
-        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        later = saved["format"] > FORMAT
-    except PermissionError:
-        raise
-    except Exception:  # damage surfaces as any of a dozen errors from zipfile, pickle and torch
-        raise InputError(
-            f"{path}: damaged, or not a checkpoint of ours; restore it, or delete it to start again"
-        ) from None
-    if later:
-        raise InputError(f"{path}: format {saved['format']} is from a later version; upgrade yt8m")
-    return saved
-
-
-def restore_model(saved: dict[str, Any]) -> Model:
+def restore_model(saved: Saved) -> Model:
     with torch.device("meta"):  # no time spent on initial weights
         model = Model(Settings(**saved["settings"]))
     model.load_state_dict(saved["weights"], assign=True)
     return model.eval()
 
 
-def load_model(run: str | Path) -> Model:
+def load_model(run: AnyPath) -> Model:
     """A run's trained model, on the CPU and ready to predict."""
-    return restore_model(read_checkpoint(Path(run)))
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def version_of(saved: dict[str, Any]) -> str:
-    """Tells these weights from any others."""
-    return f"{digest(saved['identity'])} at step {saved['progress']['step']}"
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    found = []
-    for name in sorted(old.keys() | new.keys()):
-        was, now = old.get(name), new.get(name)
-        if was != now and isinstance(was, list) and isinstance(now, list):
-            changed = sorted({key.rsplit(" ", 1)[0] for key in {*was} ^ {*now}})
-            found.append(f"the {name} differ ({', '.join(changed[:3])})")
-        elif was != now:
-            was, now = ("the default" if value is None else value for value in (was, now))
-            found.append(f"--{name.replace('_', '-')} was {was}, now {now}")
-    return found
-
-
-class Report(NamedTuple):
-    """What a process tells the others about its next batch."""
-
-    videos: int
-    size: float
-    group: int
-    last: bool
-    stop: bool  # whether it got Ctrl-C or SIGTERM
+    return restore_model(checkpoints.read(Path(run)))
 
 
 @dataclass
 class Progress:
     epoch: int = 0  # finished epochs
+    position: int = 0  # videos taken from this epoch's plan
     step: int = 0
-    videos: int = 0  # trained on, by all processes
+    videos: int = 0  # trained on in all, by all processes, counting each crop
     seconds: float = 0.0
-    size: float = 0.0  # bytes of shards trained on in this epoch
-    taken: list[int] = field(default_factory=list)  # batches from each group of shards
-    finished: list[bool] = field(default_factory=list)
     log: list[dict[str, float]] = field(default_factory=list)
-
-    def advance(self, reports: list[Report]) -> int:
-        """Count one step of all processes. Returns its number of videos."""
-        self.step += 1
-        for report in reports:
-            if report.videos:
-                self.videos += report.videos
-                self.size += report.size
-                self.taken[report.group] += 1
-                self.finished[report.group] = report.last
-        return sum(report.videos for report in reports)
-
-    def row_is_due(self) -> bool:
-        """The log thins out as the run goes on, but always has the end of an epoch."""
-        every = 1 if self.step < 20 else 10 if self.step < 1000 else 50
-        return self.step % every == 0 or all(self.finished)
 
 
 class Run:
-    """All that training changes. If the folder holds this same run, it carries on from there."""
+    """Keeps the books for the loop in train.py."""
 
     def __init__(
         self,
-        folder: Path,
-        identity: dict[str, Any],  # the flags and the shards: what makes two runs the same
-        shards: list[Shard],  # those that each epoch reads
-        release: int | None,
+        path: Path,
+        folder: Folder | None,  # only the first process writes
         model: Model,
         recipe: Recipe,
+        epoch_size: int,
+        about: Saved,  # the part of the checkpoint that training does not change
+        saved: Saved,  # the checkpoint to continue from; empty for a new run
         machine: Machine,
     ) -> None:
-        self.folder, self.identity, self.release, self.machine = folder, identity, release, machine
-        self.editions = [splits.edition(shard) for shard in shards]
-        self.progress = Progress()
-        saved = read_checkpoint(folder) if (folder / CHECKPOINT).exists() else None
-        if saved:
-            self.check_same(saved)
-            model, recipe = restore_model(saved), Recipe(**saved["recipe"])
-            self.progress = Progress(**saved["progress"])
-        self.model, self.recipe = model.to(machine.device), recipe
-        matrices = [weight for weight in model.parameters() if weight.ndim > 1]
-        vectors = [weight for weight in model.parameters() if weight.ndim == 1]
-        groups: list[Any] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
-        self.scaler = torch.amp.GradScaler(enabled=machine.dtype == torch.float16)
-        if saved:
-            self.optimizer.load_state_dict(saved["optimizer"])
-            if saved["scaler"]:  # a run begun on a CPU has none
-                self.scaler.load_state_dict(saved["scaler"])
-        if len(set(machine.share((digest(identity), self.progress.step)))) > 1:
-            raise InputError(f"{folder}: the machines see different files; use a shared drive")
-        folder.mkdir(parents=True, exist_ok=True)
-        self.loss = self.logits = torch.zeros(())  # of the latest step
+        self.path, self.folder, self.machine = path, folder, machine
+        self.model, self.recipe, self.epoch_size = model, recipe, epoch_size
+        self.about = about
+        self.states = {name: saved.get(name) for name in ("optimizer", "scaler")}
+        self.progress = Progress(**saved.get("progress", {}))
         self.saved_as = self.progress.epoch, self.progress.step
-        self.saved_at = time.monotonic()
+        self.scores = self.log_fault = ""
+
+    def done(self, more: float = 0) -> float:
+        """The share of the run that is over after `more` videos."""
+        epochs = self.progress.epoch + (self.progress.position + more) / self.epoch_size
+        return epochs / self.recipe.epochs
+
+    @contextmanager
+    def resuming(self, optimizer: torch.optim.Optimizer, scaler: Any) -> Iterator[Progress]:
+        """Restore the optimiser. Then, whatever ends the training, keep what it has done."""
+        self.optimizer, self.scaler = optimizer, scaler
+        if state := self.states.pop("optimizer"):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state["state"]})
+        if state := self.states.pop("scaler"):  # a run begun on a CPU has none
+            scaler.load_state_dict(state)
+        self.saved_at = self.idle_since = time.monotonic()
         self.began = self.saved_at - self.progress.seconds
-
-    def check_same(self, saved: dict[str, Any]) -> None:
-        old, new = saved["identity"], self.identity
-        # Test shards change no weight. They matter only if test.csv would lose some of its rows.
-        if not new["test shards"] or set(old["test shards"]) <= set(new["test shards"]):
-            old = old | {"test shards": new["test shards"]}
-        found = differences(old, new)
-        if saved["progress"]["epoch"]:  # until then, a broken download may still be replaced
-            found = found or differences({"shards": saved["editions"]}, {"shards": self.editions})
-        if found:
-            raise InputError(
-                f"{self.folder} holds another run: {'; '.join(found)}. Use another --out"
-            )
-
-    def check_finite(self, *tensors: torch.Tensor) -> None:
-        if not all(tensor.sum().isfinite() for tensor in (self.loss, *tensors)):
-            raise InputError(
-                f"{self.folder}: the loss is not finite at step {self.progress.step}; "
-                "any earlier checkpoint is kept. Train again with a lower --lr"
-            )
-
-    def describe(self, shards: Splits) -> str:
-        parameters = sum(weight.numel() for weight in self.model.parameters())
-        precision = str(self.machine.dtype).removeprefix("torch.")
-        resumed = f", continuing after {self.progress.videos:,} videos"
-        counts = ", ".join(f"{len(shards[split]):,} {split}" for split in shards)
-        return (
-            f"shards: {counts}\n"
-            f"{self.folder}: {parameters:,} parameters, {self.model.settings.classes} classes, "
-            f"{self.recipe.epochs} epochs on {self.machine.device} in {precision}"
-        ) + (resumed if self.progress.videos else "")
-
-    def steps(self, epoch: data.Epoch, total: int) -> Generator[tuple[Batch, float], None, None]:
-        """Each batch, with the share of the run that is over. All processes take equally many.
-
-        `total` is the epoch's size in bytes of shards.
-        """
-        now, machine = self.progress, self.machine
-        idle = data.nothing(epoch.classes)  # a process whose shards have run out steps on with this
-        meter = Meter(machine, (now.epoch + now.size / total) / self.recipe.epochs)
-        title, scores = f"epoch {now.epoch + 1}/{self.recipe.epochs}", ""
-        with closing(machine.read(epoch)) as batches:
-            while not all(now.finished):
-                with meter.waiting():
-                    batch = next(batches, idle)
-                ours = Report(len(batch.ids), batch.size, batch.group, batch.last, machine.stopping)
-                reports = machine.share(ours)  # one from each process
-                if any(report.stop for report in reports):
-                    return
-                middle = now.size + sum(report.size for report in reports) / 2  # of this step
-                done = (now.epoch + middle / total) / self.recipe.epochs
-                yield batch, done
-                meter.videos += now.advance(reports)
-                if now.row_is_due():  # the only time that we wait for a GPU
-                    scores = self.record(batch)
-                meter.show(title + scores, done, always=all(now.finished))
-                if time.monotonic() - self.saved_at > SAVE_SECONDS:
+        self.meter = Meter(self.done())
+        try:
+            with self.machine.deferring_signals():
+                try:
+                    yield self.progress
+                finally:
                     self.save()
+            self.machine.stop_if_asked()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("interrupted; run the same command again to continue") from None
 
-    def record(self, batch: Batch) -> str:
-        """Log the largest of the processes' latest minibatches, and put it in words."""
-        self.check_finite()
-        logits, lr = self.logits, self.optimizer.param_groups[0]["lr"]
-        ours = len(batch.ids), self.loss.item() / len(logits), gap.gap(logits, batch.labels)
-        videos, loss, score = max(self.machine.share(ours))
-        now, seconds = self.progress, round(time.monotonic() - self.began, 3)
-        leftover = all(now.finished) and videos < self.recipe.batch_size / 2
-        if leftover and now.log and now.log[-1]["epoch"] > now.epoch:  # too few videos to go by
-            loss, score = now.log[-1]["loss"], now.log[-1]["batch_gap"]
-        row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, score
-        now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
-        return f"  loss {loss:.2f}  batch GAP {score:.3f}"
+    def begin_step(self) -> None:
+        self.meter.waited += time.monotonic() - self.idle_since
+        if time.monotonic() - self.saved_at > SAVE_SECONDS:
+            self.save()
+        self.machine.agree_to_go_on()
+        self.machine.seed(self.recipe.seed, self.progress.step)  # dropout repeats if we resume
 
-    def next_epoch(self) -> None:
+    def end_step(self, videos: int) -> None:
         now = self.progress
-        self.progress = replace(now, epoch=now.epoch + 1, size=0.0, taken=[], finished=[])
+        now.step += 1
+        now.position += videos
+        now.videos += videos * self.recipe.train_crops
+        self.meter.videos += videos * self.recipe.train_crops
+        self.show()
+        self.idle_since = time.monotonic()
+
+    def show(self, always: bool = False) -> None:
+        title = f"epoch {self.progress.epoch + 1}/{self.recipe.epochs}"
+        self.meter.show(title + self.scores, self.done(), always)
+
+    def log_is_due(self) -> bool:
+        """The log thins out as the run goes on, but always has the end of an epoch."""
+        step = self.progress.step
+        every = 1 if step < 20 else 10 if step < 1000 else 50
+        return step % every == 0 or self.progress.position == self.epoch_size
+
+    def log(self, lr: float, loss: float, batch_gap: float) -> None:
+        now, seconds = self.progress, round(time.monotonic() - self.began, 3)
+        row = now.videos, now.epoch + 1, now.step, seconds, lr, loss, batch_gap
+        now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap comes later, if ever
+        self.scores = f"  loss {loss:.2f}  batch GAP {batch_gap:.3f}"
+        self.idle_since = time.monotonic()
+
+    def finite(self, value: torch.Tensor) -> float:
+        if not math.isfinite(number := value.item()):
+            raise InputError(
+                f"{self.path}: the loss is not finite at step {self.progress.step}; any earlier "
+                "checkpoint is kept. Lower --lr or, if you changed the model, see that it reads no padding"
+            )
+        return number
+
+    def end_epoch(self, validation_gap: float | None) -> None:
+        now = self.progress
+        if validation_gap is not None:
+            now.log[-1]["validation_gap"] = validation_gap
+            note = " (one crop)" if self.model.settings.crop else ""
+            self.scores += f"  validation GAP {validation_gap:.5f}{note}"
+        self.show(always=True)
+        self.scores = ""
+        now.epoch, now.position = now.epoch + 1, 0
+        self.write_log()
+        self.idle_since = time.monotonic()
 
     def save(self) -> None:
         """Write the checkpoint if there is anything new, then the log that goes with it."""
         now = self.progress
-        self.saved_at = time.monotonic()
-        if self.machine.rank or not now.step:
-            return
-        if self.saved_as != (now.epoch, now.step):
+        if self.folder and self.saved_as != (now.epoch, now.step):
             weights = self.model.state_dict()
-            self.check_finite(*weights.values())
-            now.seconds = self.saved_at - self.began
-            saved = {
-                "format": FORMAT,
-                "identity": self.identity,
-                "editions": self.editions,
-                "release": self.release,
-                "settings": asdict(self.model.settings),
-                "recipe": asdict(self.recipe),
-                "progress": vars(now),
+            self.finite(torch.stack([weight.sum() for weight in weights.values()]).sum())
+            now.seconds = time.monotonic() - self.began
+            changing = {
+                "progress": asdict(now),
                 "weights": weights,
                 "optimizer": self.optimizer.state_dict(),
                 "scaler": self.scaler.state_dict(),
             }
-            with replacing(self.folder / CHECKPOINT, "wb") as file:
-                torch.save(saved, file)
+            with replacing(self.path / checkpoints.NAME, "wb") as file:
+                torch.save(self.about | changing, file)
             self.saved_as = now.epoch, now.step
-        with replacing(self.folder / "log.csv") as file:
-            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(now.log)
+        self.saved_at = time.monotonic()
+        self.write_log()
+
+    def write_log(self) -> None:
+        """The checkpoint holds the log too, so training goes on if this fails."""
+        if not self.folder or not self.progress.log:
+            return
+        try:
+            with self.folder.open("log.csv") as file:
+                writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(self.progress.log)
+        except InputError as error:
+            if str(error) != self.log_fault:
+                say(f"{error}. Training goes on, and the same command will write the log")
+            self.log_fault = str(error)
+
+    def write_settings(self) -> None:
+        if self.folder:
+            readable = {name: self.about[name] for name in ("settings", "recipe")}
+            readable["release"] = checkpoints.vocabulary_of(self.about).release
+            with self.folder.open("settings.json") as file:
+                print(json.dumps(readable, indent=2), file=file)

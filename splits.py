@@ -1,102 +1,129 @@
-"""Which shards are for what, and whether they fit together. Checked before any work starts."""
+"""Which videos are for what, and whether they fit together. Settled before any work starts."""
 
-import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from crc32c import crc32c
+import numpy as np
 
-import yt8m
-from plumbing import AnyPath, InputError
+import index
+import shards
+from index import Index, Shard
+from machine import say
+from plumbing import InputError
 
-
-class Shard(NamedTuple):
-    path: Path
-    size: int
-    level: str
-    release: int | None
-    labelled: bool
-    key: str  # its name and a checksum of its first video: the same wherever the file is moved
+Files = dict[str, list[Path]]  # for "train", "validate" and "test"
 
 
-Splits = dict[str, list[Shard]]  # "train", "validate" and "test"
+class Splits(NamedTuple):
+    train: Index
+    validate: Index
+    test: Index
 
 
-def peek(path: Path) -> Shard:
-    """Describe a shard from its first video, or its first labelled one if it should have labels."""
-    videos = yt8m.read_videos(path, yt8m.MAX_CLASSES)
-    first = video = next(videos)
-    if not first.labels and yt8m.split_of(path) != "test":
-        video = next((video for video in videos if video.labels), first)
-    key = f"{path.name} {crc32c(first.id.encode() + first.rgb[0].tobytes()):08x}"
-    return Shard(path, path.stat().st_size, first.level, video.release, bool(video.labels), key)
+class Seen(NamedTuple):
+    """The videos that some weights were trained on."""
+
+    videos: np.ndarray  # fingerprints of their ids and features
+    shards: list[int]  # format-1 runs knew only whole shards, by `Shard.first`
 
 
-def edition(shard: Shard) -> str:
-    """Tells two versions of a shard apart. Users' own may get new labels at the same size."""
-    return f"{shard.path.name} {shard.size if shard.release else yt8m.checksum(shard.path)}"
+def assign(data: Sequence[str], told: dict[str, list[str]], training: bool) -> Files:
+    """`told` holds --train, --validate and --test. The rest go by their names."""
+    files = {split: list(shards.find(paths)) for split, paths in told.items()}
+    taken = {path.absolute() for paths in files.values() for path in paths}
+    named = {p: split for p, split in shards.find(data).items() if p.absolute() not in taken}
+    unnamed = [path for path, split in named.items() if split is None]
+    if training and unnamed and (files["train"] or "train" in named.values()):
+        raise InputError(
+            f"{unnamed[0]}: its name gives no split, and others are for training; "
+            "give it to --train, --validate or --test"
+        )
+    for path, split in named.items():
+        files[split or ("train" if training else "test")].append(path)
+    return files
 
 
-def survey(paths: AnyPath | Iterable[AnyPath]) -> list[Shard]:
-    shards = [peek(path) for path in yt8m.find_shards(paths)]
+def train_on_validation(files: Files) -> Files:
+    """As the authors did. The last tenth stays out, so that there is still a score."""
+    cut = len(files["validate"]) - math.ceil(len(files["validate"]) / 10)
+    moved, kept = files["validate"][:cut], files["validate"][cut:]
+    return files | {"train": files["train"] + moved, "validate": kept}
+
+
+def survey(files: Files) -> Splits:
+    """Index the splits, with each video once."""
+    indexes = {split: index.build(files.get(split, [])) for split in Splits._fields}
+    check_alike([shard for videos in indexes.values() for shard in videos.shards])
+    for split in "train", "validate":
+        for shard in indexes[split].shards:
+            if not shard.labelled:
+                raise InputError(
+                    f"{shard.path}: no labels to {split} on; to predict it, use --test"
+                )
+        if unlabelled := np.count_nonzero(indexes[split].rows["labels"] == 0):
+            say(f"{split}: {unlabelled:,} videos have no labels, and count as having no topic")
+    return Splits(*(without_repeats(videos, split) for split, videos in indexes.items()))
+
+
+def check_alike(given: list[Shard]) -> None:
     for kinds in (
-        {shard.level: shard.path for shard in shards},
-        {f"from the {shard.release} release": shard.path for shard in shards if shard.release},
+        {shard.level: shard.path for shard in given},
+        {f"from the {shard.release} release": shard.path for shard in given if shard.release},
     ):
         if len(kinds) > 1:
             mix = " but ".join(f"{path} is {kind}" for kind, path in kinds.items())
             raise InputError(f"{mix}; give one kind at a time")
-    seen: dict[object, Shard] = {}
-    for shard in shards:
-        twin = seen.setdefault((yt8m.split_of(shard.path), shard.size, shard.key[-8:]), shard)
-        if twin is not shard:
-            raise InputError(f"{shard.path}: given twice, as a copy of {twin.path}; remove one")
-    return shards
 
 
-def assign(shards: list[Shard], unnamed: str) -> Splits:
-    """Sort shards into splits by name. Any other name goes to the split `unnamed`."""
-    splits: Splits = {"train": [], "validate": [], "test": []}
-    for shard in shards:
-        split = yt8m.split_of(shard.path) or unnamed
-        if split != "test" and not shard.labelled:
-            raise InputError(f"{shard.path}: no labels to {split} on; to predict it, name it test*")
-        splits[split].append(shard)
-    return splits
-
-
-def release_of(shards: list[Shard]) -> int | None:
-    return next((shard.release for shard in shards if shard.release), None)
-
-
-def count_classes(shards: list[Shard]) -> int:
-    if (release := release_of(shards)) is None:
-        raise InputError(f"{shards[0].path}: these videos are of no release; give --classes")
-    return yt8m.CLASSES[release]
-
-
-def check_fit(shards: list[Shard], run: Path, release: int | None, classes: int) -> None:
-    """A run's classes mean nothing to the labels of another release."""
-    for shard in shards:
-        if shard.release not in (None, release) and yt8m.CLASSES[shard.release or 0] != classes:
-            raise InputError(
-                f"{shard.path}: its labels are the {shard.release} release's, but {run} has "
-                f"{classes} other classes; use its kind of shards, or --init with --classes"
-            )
-
-
-def check_level(shards: list[Shard], encoder: str) -> None:
-    if encoder == "lstm" and shards[0].level == "video-level":
+def without_repeats(videos: Index, split: str) -> Index:
+    """An id stands for one video, and its first record counts."""
+    _, firsts, which = np.unique(videos.rows["id"], return_index=True, return_inverse=True)
+    if len(firsts) == len(videos):
+        return videos
+    first = firsts[which]
+    ours, theirs = videos.rows["features"], videos.rows["features"][first]
+    for number in np.flatnonzero((ours != theirs) & (ours != 0) & (theirs != 0))[:1]:
         raise InputError(
-            f"{shards[0].path}: video-level shards have no frames for an LSTM to read; "
-            "use frame-level shards, or the model mlp"
+            f"{videos.place(number)}: another video has its id, {next(videos.read([number])).id!r} "
+            f"({videos.place(first[number])}); give each video its own"
         )
+    say(f"{split}: {len(videos) - len(firsts):,} repeated videos count once")
+    return videos.keep(first == np.arange(len(videos)))
 
 
-def estimate_videos(shards: list[Shard]) -> int:
-    """A shard does not say how many videos it holds: divide the bytes by a sample's mean size."""
-    sample = shards[:: max(1, len(shards) // 8)]
-    readers = (yt8m.read_videos(shard.path, yt8m.MAX_CLASSES) for shard in sample)
-    sizes = [video.size for videos in readers for video in itertools.islice(videos, 50)]
-    return round(sum(shard.size for shard in shards) * len(sizes) / sum(sizes))
+def seen_in(videos: Index, *earlier: Seen) -> Seen:
+    features = videos.rows["features"]
+    known = [videos.rows["id"], features[features != 0], *(seen.videos for seen in earlier)]
+    ordered = np.sort(np.concatenate(known))
+    distinct = ordered[np.diff(ordered, prepend=0) != 0]
+    return Seen(distinct, sorted({shard for seen in earlier for shard in seen.shards}))
+
+
+def held_out(videos: Index, seen: Seen) -> np.ndarray:
+    """Which videos may be scored: those with neither the id nor the features of one seen."""
+    known = np.isin([shard.first for shard in videos.shards], seen.shards)[videos.rows["shard"]]
+    for column in ("id", "features") if len(seen.videos) else ():
+        places = np.searchsorted(seen.videos, videos.rows[column])
+        known |= seen.videos.take(places, mode="clip") == videos.rows[column]
+    if known.any():
+        if known.all():
+            raise InputError(
+                f"{videos.shards[0].path}: every validation video has the id or the features of "
+                "one that is trained on; give held-out videos, each with an id of its own"
+            )
+        say(f"validate: leaving out {known.sum():,} videos that are trained on")
+    return ~known
+
+
+def for_scoring(data: Sequence[str]) -> tuple[Index, np.ndarray]:
+    """The validation videos and which are held out. Without any, all that have labels."""
+    files = assign(data, {split: [] for split in Splits._fields}, training=False)
+    if not files["validate"]:
+        given = index.build(files["train"] + files["test"]).shards
+        files = {"validate": [shard.path for shard in given if shard.labelled], "train": []}
+    if not files["validate"]:
+        raise InputError(f"{data[0]}: no labels to score against; give validation shards")
+    videos = survey({"validate": files["validate"]}).validate
+    return videos, held_out(videos, seen_in(index.build(files["train"])))

@@ -1,174 +1,216 @@
 """The YouTube-8M Kaggle Competition: Challenges and Methods (Zou et al., 2017), top to bottom.
 
 Train on random crops, validate, average over crops and models, and write the submission.
+`run` only keeps the books (position, log, checkpoint), and `machine` is the device.
 """
 
 import tempfile
-from contextlib import closing
-from pathlib import Path
+from contextlib import ExitStack
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 import data
 import flags
 import gap
 import prepare
-import splits
-import yt8m
-from machine import Machine, Meter
+from flags import Recipe
+from index import Index
+from machine import Machine, Meter, say
 from models import Model
 from plumbing import clean_exit
 from runs import Run
-from splits import Shard, Splits
-
-
-def main(argv: list[str] | None = None) -> None:
-    args = flags.parse(argv)
-    with (
-        clean_exit(),
-        tempfile.TemporaryDirectory() as scratch,
-        Machine(args.device, args.workers, args.float32).together() as machine,
-    ):
-        if args.demo:
-            prepare.demo(args, Path(scratch))
-        shards = splits.assign(splits.survey(args.data), "test" if args.predict else "train")
-        if args.predict:  # both branches leave only held-out shards in shards["validate"]
-            ensemble, folder = prepare.prediction(args, shards, machine)
-        else:
-            run = prepare.training(args, shards, machine)
-            ensemble, folder = [run.model], run.folder
-        names = yt8m.read_names(args.names, ensemble[0].settings.classes) if args.names else []
-
-        if not args.predict:
-            train(run, shards, machine)
-        for split in "validate", "test":
-            if shards[split]:
-                predictions = predict(ensemble, shards[split], args.crops, split, machine)
-                if machine.rank == 0:
-                    submit(predictions, folder / f"{split}.csv", names, machine)
-
+from splits import Splits
+from yt8m import Video
 
 # 1. Train, and validate after each epoch.
 
 
-def train(run: Run, shards: Splits, machine: Machine) -> None:
-    machine.say(run.describe(shards))
-    network = machine.parallel(run.model)  # the model itself, unless torchrun started several
-    try:
-        while run.progress.epoch < run.recipe.epochs:
-            with machine.deferring_signals():
-                train_epoch(run, network, shards["train"], machine)
-                run.save()
-            if shards["validate"]:
-                score = predict([run.model], shards["validate"], 1, "validate", machine).gap()
-                run.progress.log[-1]["validation_gap"] = score
-                note = " (one crop)" if run.model.settings.crop else ""
-                machine.say(f"epoch {run.progress.epoch + 1}: validation GAP {score:.5f}{note}")
-            run.next_epoch()
-    finally:
-        run.save()  # whatever ends the run, the training so far is kept
+def train(model: Model, recipe: Recipe, videos: Splits, run: Run, machine: Machine) -> None:
+    optimizer = adam(model, recipe)
+    scaler = GradScaler(enabled=machine.dtype == torch.float16)  # or small gradients would vanish
+    network = machine.parallel(model)  # the model itself, unless torchrun started several
+    training, validation = loaders(model, recipe, videos, machine)
+
+    with run.resuming(optimizer, scaler) as progress:  # where this run stopped, or the start
+        for epoch in range(progress.epoch, recipe.epochs):
+            # Section 4.2: an order of the videos, and a random start for each one's crop.
+            plan = data.plan_epoch(videos.train, recipe.seed, epoch)
+            model.train()
+            for count, batch in training.read(plan[progress.position :]):
+                run.begin_step()
+                frames, labels = machine.move(batch.frames), machine.move(batch.labels)
+                with machine.autocast():
+                    logits = network(frames, batch.lengths)  # Figures 1 and 2: (B, classes)
+                total = cross_entropy(logits, labels)
+                loss = total / recipe.batch_size + head_penalty(model, recipe)
+
+                lr = learning_rate(recipe, done=run.done(count / 2), videos=progress.videos)
+                train_step(loss, model, optimizer, scaler, lr, recipe.clip)
+
+                run.end_step(count)
+                if run.log_is_due():  # the authors watched only this: the minibatch's GAP
+                    run.log(lr, run.finite(total) / len(labels), gap.gap(logits, labels))
+
+            score = predict([model], validation, machine)[1].gap() if videos.validate else None
+            run.end_epoch(score)
 
 
-def train_epoch(run: Run, network: nn.Module, shards: list[Shard], machine: Machine) -> None:
-    settings, recipe, progress = run.model.settings, run.recipe, run.progress
-    files, total = [shard.path for shard in shards], sum(shard.size for shard in shards)
-    if not progress.taken:  # otherwise we are resuming inside this epoch
-        progress.taken, progress.finished = data.new_epoch(files, machine.readers)
-    crops = recipe.train_crops if settings.crop else 0  # Section 4.2: random cropping
-    seed = f"{recipe.seed} {progress.epoch}"  # new crops and a new order in each epoch
-    epoch = data.Epoch(
-        files, settings.classes, progress.taken, progress.finished, recipe.batch_size, crops, seed
-    )
-    network.train()
-    with closing(run.steps(epoch, total)) as steps:  # between the steps, it logs and saves
-        for batch, done in steps:
-            lr = learning_rate(recipe, done, progress.videos)
-            run.logits = train_step(run, network, batch, lr, machine)
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """One yes/no question for each class: -Σ [y log σ(z) + (1 - y) log(1 - σ(z))]."""
+    return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum")
 
 
-def learning_rate(recipe: flags.Recipe, done: float, videos: int) -> float:
-    """`done` is the share of the run that is over."""
-    if recipe.schedule == "staircase":  # the authors'; it never moves on a partial download
-        return recipe.lr * 0.95 ** (videos // 4_000_000)
-    return recipe.lr * max(0, min(done / 0.05, (1 - done) / 0.95))  # ours: up for 5%, then down
+def head_penalty(model: Model, recipe: Recipe) -> Tensor | float:
+    """The authors' only regulariser: λ/2 Σ w² over the classifiers' weights."""
+    if not recipe.head_l2:
+        return 0.0
+    return recipe.head_l2 / 2 * sum(weight.square().sum() for weight in matrices(model.head))
 
 
 def train_step(
-    run: Run, network: nn.Module, batch: data.Batch, lr: float, machine: Machine
-) -> Tensor:
-    recipe, optimizer, scaler = run.recipe, run.optimizer, run.scaler
-    machine.seed(recipe.seed, run.progress.step)  # a resumed run drops out the same units
-    frames = batch.frames.to(machine.device, non_blocking=True)  # still bytes
-    labels = batch.labels.to(machine.device, non_blocking=True).float()
-    with machine.autocast():
-        logits: Tensor = network(frames, batch.lengths)  # (B, classes)
-
-    # One yes/no question for each class: summed over the classes, averaged over a full batch.
-    run.loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-    loss = run.loss / recipe.batch_size * bool(batch.ids)  # an idle process adds nothing
-    if recipe.head_l2:
-        squares = sum(w.square().sum() for w in run.model.head.parameters() if w.ndim > 1)
-        loss = loss + recipe.head_l2 * squares / 2
-
-    scaler.scale(loss).backward()  # the scaler acts only in float16, where small gradients vanish
+    loss: Tensor, model: Model, optimizer: Optimizer, scaler: GradScaler, lr: float, clip: float
+) -> None:
+    """Backward, clip, set the learning rate, step. The scaler does nothing but in float16."""
+    scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(network.parameters(), recipe.clip)
+    nn.utils.clip_grad_norm_(model.parameters(), clip)
     for group in optimizer.param_groups:
-        group["lr"] = lr
-    scaler.step(optimizer)  # Adam
+        group["lr"] = lr * group["rate"]
+    scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
-    return logits
+
+
+def adam(model: Model, recipe: Recipe) -> Optimizer:
+    """The authors' optimiser, with two departures: weight decay, and a faster head."""
+    decay, faster = recipe.weight_decay, recipe.head_rate
+    biases_and_gains = [weight for weight in model.parameters() if weight.ndim == 1]
+    groups = [  # each step shrinks a weight by its rate × decay, which is the same for all matrices
+        {"params": matrices(model.encoder), "rate": 1, "weight_decay": decay},
+        {"params": matrices(model.head), "rate": faster, "weight_decay": decay / faster},
+        {"params": biases_and_gains, "rate": 1, "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def matrices(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in module.parameters() if weight.ndim > 1]
+
+
+def learning_rate(recipe: Recipe, done: float, videos: int) -> float:
+    """`done` is the share of the run that is over, and `videos` the number trained on so far."""
+    if recipe.schedule == "staircase":  # the authors'; it never moves on a partial download
+        return recipe.lr * 0.95 ** (videos // 4_000_000)
+    return recipe.lr * min(done / 0.05, (1 - done) / 0.95)  # ours: up for 5%, then down to 0
+
+
+def loaders(
+    model: Model, recipe: Recipe, videos: Splits, machine: Machine
+) -> tuple[data.Loader, data.Loader]:
+    """Random crops to train on, and each validation video's first crop."""
+    classes, stride = model.settings.classes, model.settings.crop_stride
+    training = data.Videos(videos.train, classes, stride, crops=recipe.train_crops)
+    validation = data.Videos(videos.validate, classes, stride)
+    return (
+        data.Loader(
+            training, recipe.batch_size, **machine.reading, rank=machine.rank, world=machine.world
+        ),
+        data.Loader(validation, recipe.batch_size, **machine.reading),
+    )
 
 
 # 2. Ensemble: average probabilities over crops and over models, the paper's largest gain.
 
 
-def average_crops(model: Model, frames: Tensor, lengths: Tensor, crops: int) -> Tensor:
-    """(B, classes) probabilities. The five crops together cover each frame once."""
-    if not model.settings.crop:
-        return model(frames, lengths).sigmoid()
-    total = torch.zeros(len(frames), model.settings.classes, device=frames.device)
-    for start in range(min(crops, frames.shape[1])):
-        cropped, kept = data.fixed_crop(frames, lengths, start)
-        weight = (kept > 0) / lengths.clamp(max=crops)  # a video of two frames has only two crops
-        weight = weight.to(frames.device, non_blocking=True)
-        total += model(cropped, kept.clamp(min=1)).sigmoid() * weight[:, None]
-    return total
+def average_crops(model: Model, frames: Tensor, lengths: Tensor, crops: int | None) -> Tensor:
+    """(B, classes) probabilities from the first `crops`. All together cover each frame once."""
+    stride = model.settings.crop_stride
+    starts = min(crops or stride, stride, frames.shape[1])
+    shares = 1 / lengths.clamp(max=starts)  # a video of two frames has only two crops
+    average = torch.zeros(len(frames), model.settings.classes, device=frames.device)
+    for start in range(starts):
+        cropped, kept = data.fixed_crop(frames, lengths, start, stride)
+        weights = torch.where(kept > 0, shares, 0).to(frames.device, non_blocking=True)
+        average += weights[:, None] * model(cropped, kept.clamp(min=1)).sigmoid()
+    return average
 
 
 @torch.no_grad()
 def predict(
-    ensemble: list[Model], shards: list[Shard], crops: int, split: str, machine: Machine
-) -> gap.Predictions:
-    """Each video's top 20. A shard is read once, however many crops and models there are."""
-    ensemble = [model.to(machine.device).eval() for model in ensemble]
-    files, classes = [shard.path for shard in shards], ensemble[0].settings.classes
-    groups = data.new_epoch(files, machine.readers)
-    epoch = data.Epoch(files, classes, *groups, labelled=split != "test")
-    parts, meter = [], Meter(machine)
-    done, total = 0.0, sum(shard.size for shard in shards) / machine.world
-    with machine.autocast(), closing(machine.read(epoch)) as batches:
-        for batch in batches:
-            frames = batch.frames.to(machine.device, non_blocking=True)
-            each = [average_crops(model, frames, batch.lengths, crops) for model in ensemble]
-            parts.append(gap.keep_best(batch.ids, torch.stack(each).mean(0), batch.labels))
-            done, meter.videos = done + batch.size / total, meter.videos + len(batch.ids)
-            meter.show(f"predicting {split}", done)
-    return gap.join(part for theirs in machine.share(parts) for part in theirs)
+    ensemble: list[Model], loader: data.Loader, machine: Machine, crops: int | None = None
+) -> tuple[list[str], gap.Predictions]:
+    """Each video's id and top 20. It is read once, however many crops and models there are."""
+    ensemble = [model.eval() for model in ensemble]
+    plan = np.array_split(data.plan_in_order(loader.videos.index), machine.world)[machine.rank]
+    ids, parts, meter = [], [], Meter()
+    with machine.autocast():
+        for count, batch in loader.read(plan):
+            machine.stop_if_asked()
+            frames = machine.move(batch.frames)
+            if loader.videos.stride > 1:  # the loader has made the one crop that is wanted
+                each = [model(frames, batch.lengths).sigmoid() for model in ensemble]
+            else:
+                each = [average_crops(model, frames, batch.lengths, crops) for model in ensemble]
+            probabilities = torch.stack(each).mean(0)
+            ids += batch.ids
+            parts.append(gap.best(probabilities, batch.labels))
+            meter.videos += count
+            meter.show("predicting", done=meter.videos / len(plan))
+    return machine.gather(ids), gap.join(machine.gather(parts))
+
+
+@torch.no_grad()
+def predict_video(model: Model, video: Video) -> np.ndarray:
+    """One video's (classes,) probabilities, averaged over its crops. For use from Python."""
+    frames = torch.from_numpy(np.hstack([video.rgb, video.audio]))[None].to(model.gain.device)
+    lengths = torch.tensor([len(video.rgb)])
+    return average_crops(model.eval(), frames, lengths, crops=None)[0].numpy(force=True)
 
 
 # 3. Score and submit.
 
 
-def submit(predictions: gap.Predictions, path: Path, names: list[str], machine: Machine) -> None:
-    gap.write_submission(path, predictions)
-    if names:
-        machine.say("\n".join(gap.name_topics(predictions, names)))
-    score = f"  {predictions.summary()}" if len(predictions.truths) else ""
-    machine.say(f"{path}: {len(predictions.ids):,} videos{score}")
+def submit(
+    job: prepare.Job, split: str, videos: Index, crops: int | None, machine: Machine
+) -> None:
+    classes = job.ensemble[0].settings.classes
+    strides = {model.settings.crop_stride for model in job.ensemble}
+    stride = strides.pop() if crops == 1 and len(strides) == 1 else 1  # else read all frames
+    dataset = data.Videos(videos, classes, stride, labelled=split == "validate")
+    loader = data.Loader(dataset, job.batch_size, **machine.reading)
+    ids, predictions = predict(job.ensemble, loader, machine, crops)
+    if not job.folder:  # only the first process writes
+        return
+    with job.folder.open(f"{split}.csv") as file:
+        gap.write_submission(file, ids, predictions)
+    for line in gap.name_topics(ids, predictions, job.names) if job.names else []:
+        say(line)
+    report = f"{job.folder.path / split}.csv: {len(ids):,} videos"
+    if dataset.labelled:
+        baseline = gap.frequency_gap(predictions)
+        report += f"  {predictions.summary()}  (label frequencies alone: {baseline:.3f})"
+    say(report)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = flags.parse(argv)
+    with clean_exit(), ExitStack() as cleanup:
+        machine = cleanup.enter_context(Machine(args.device, args.workers, args.float32).together())
+        if args.demo:
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
+            data.synthesize(scratch)
+            prepare.demo(args, scratch, data.SYNTHETIC_CLASSES)
+        job = (prepare.prediction if args.predict else prepare.training)(args, machine, cleanup)
+        if job.run:
+            train(job.run.model, job.run.recipe, job.videos, job.run, machine)
+        for split, videos in ("validate", job.videos.validate), ("test", job.videos.test):
+            if videos:
+                submit(job, split, videos, args.crops, machine)
 
 
 if __name__ == "__main__":

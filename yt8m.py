@@ -1,45 +1,136 @@
-"""YouTube-8M's files: find, read, check and write shards.
+"""YouTube-8M's files. A shard is a row of records, one for each video:
 
-`python yt8m.py PATH...` says what the shards hold and whether they are whole.
+    ┌─────────────────┬────────────┬──────────────────────────┬────────────┐
+    │ length: 8 bytes │ its CRC: 4 │ payload: `length` bytes  │ its CRC: 4 │
+    └─────────────────┴────────────┴──────────────────────────┴────────────┘
+    payload = context   id, labels
+            + lists     rgb: T frames of 1024 bytes; audio: T frames of 128 bytes
+
+A video-level record has no lists: its context holds the mean frame, as mean_rgb and mean_audio.
+
+`python yt8m.py PATH...` says what some shards hold and whether they are whole.
 """
 
-import argparse
-import glob
-import os
 import re
-import sys
-from collections import Counter, defaultdict
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
 from tfrecord import example_pb2 as proto
 
-from plumbing import AnyPath, InputError, clean_exit, read_table, replacing
+from plumbing import CONTROL, PLAIN, AnyPath, InputError, explain, replacing
 
 RGB, AUDIO = 1024, 128  # features in a frame
 STEP, LOWEST = 4 / 255, 4 / 512 - 2  # a stored byte q stands for q * STEP + LOWEST
-CLASSES = {2017: 4716, 2018: 3862}  # the two releases also number their classes differently
-MAX_FRAMES, MAX_RECORD_BYTES, MAX_CLASSES = 100_000, 256 << 20, 100_000  # 27 hours of frames
-SHARD_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # these would garble a terminal or a CSV row
-AGAIN, REWRITE = "download it again", "write it with yt8m.write_videos (see docs/data.md)"
+HEADER, FOOTER = 12, 4  # bytes before and after a payload
+
+Release = int | str | None  # each numbers its classes differently; None is a user's own videos
+CLASSES: dict[Release, int] = {2017: 4716, 2018: 3862, "AudioSet": 527}
+Context = Any  # protobuf's map from a name to a list of bytes, integers or floats
+Lists = dict[str, memoryview]
 
 
 class Video(NamedTuple):
     id: str
     labels: Sequence[int]
-    rgb: np.ndarray  # (T, 1024) uint8, or (1, 1024) float32 means in a video-level shard
-    audio: np.ndarray  # (T, 128), likewise; all zero where there is no audio
-    release: int | None = None  # whose classes the labels mean; None if unlabelled or a user's own
-    size: int = 0  # bytes in its shard
+    rgb: np.ndarray  # (T, 1024) uint8, or (1, 1024) float32 means; all zero if there is no picture
+    audio: np.ndarray  # (T, 128), likewise
+    release: Release = None
 
     @property
     def level(self) -> str:
         return "frame-level" if self.rgb.dtype == np.uint8 else "video-level"
+
+
+# Reading.
+
+
+def read_videos(path: AnyPath) -> Iterator[Video]:
+    for number, payload in enumerate(read_records(path), 1):
+        with blaming(path, number):
+            video = parse_video(payload)
+        yield video
+
+
+def read_records(path: AnyPath) -> Iterator[memoryview]:
+    """Each record's payload."""
+    with open(path, "rb") as file:
+        number = 1
+        while number == 1 or file.peek(1):
+            with blaming(path, number):
+                header = file.read(HEADER)
+                rest = file.read(record_size(header) - HEADER)
+                payload = unwrap_record(memoryview(bytearray(header) + rest))
+            yield payload
+            number += 1
+
+
+def record_size(header: bytes | memoryview) -> int:
+    check_header(bytes(header[:HEADER]))
+    return HEADER + int.from_bytes(header[:8], "little") + FOOTER
+
+
+def unwrap_record(record: memoryview) -> memoryview:
+    if len(record) != record_size(record):
+        raise InputError(CUT_SHORT)
+    payload = record[HEADER:-FOOTER]
+    if masked_crc(payload) != record[-FOOTER:]:
+        raise InputError(f"the data is damaged (wrong CRC); {AGAIN}")
+    return payload
+
+
+def masked_crc(data: bytes | memoryview) -> bytes:
+    """TFRecord's checksum: CRC-32C, rotated by 15 bits, plus a constant."""
+    crc = crc32c(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def parse_video(payload: memoryview) -> Video:
+    context, lists = open_payload(payload)
+    check_record(context, lists)
+    id, labels, release = parse_context(context)
+    if "audio_embedding" in lists:  # AudioSet is YouTube-8M's sister: the same sound, no picture
+        lists["audio"] = lists["audio_embedding"]
+        release = "AudioSet" if release == 2017 else release
+    if lists:
+        rgb = view_frames(lists.get("rgb", NOTHING), RGB)
+        audio = view_frames(lists.get("audio", NOTHING), AUDIO)
+    else:
+        rgb = view_mean(context["mean_rgb"], RGB)
+        audio = view_mean(context["mean_audio"], AUDIO)
+    return Video(id, labels, *aligned(rgb, audio), release)
+
+
+def parse_context(context: Context) -> tuple[str, list[int], Release]:
+    """The id, the labels and the release, which Google's records show only by their ids."""
+    key = "video_id" if "video_id" in context else "id"
+    id = text_of(context[key])
+    if "release" in context:  # our writer says which
+        release = next((r for r in CLASSES if str(r) == text_of(context["release"])), None)
+    elif "own" in context or not PLAIN.fullmatch(id):
+        release = None
+    else:
+        release = {("video_id", 11): 2017, ("id", 4): 2018}.get((key, len(id)))
+    return id, context["labels"].int64_list.value[:], release
+
+
+def text_of(feature: proto.Feature) -> str:
+    return b"".join(feature.bytes_list.value).decode(errors="backslashreplace")
+
+
+def aligned(rgb: np.ndarray, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One length for both: a sound track may end a little early or late, or be missing."""
+    check_frames(rgb, audio)
+    if len(rgb) == 0:
+        return np.zeros((len(audio), RGB), audio.dtype), audio
+    if len(audio) < len(rgb):
+        return rgb, np.vstack([audio, np.zeros((len(rgb) - len(audio), AUDIO), audio.dtype)])
+    return rgb, audio[: len(rgb)]
 
 
 def dequantize(stored: np.ndarray) -> np.ndarray:
@@ -47,46 +138,55 @@ def dequantize(stored: np.ndarray) -> np.ndarray:
     return stored * np.float32(STEP) + np.float32(LOWEST) if stored.dtype == np.uint8 else stored
 
 
+# Writing, and one's own videos.
+
+
 def quantize(features: np.ndarray) -> np.ndarray:
     """The nearest byte to each feature. Values beyond ±2 are clipped, as in the dataset."""
     if not np.isfinite(features).all():
         raise InputError("the features hold NaN or infinity; compute them again")
+    if 0 < np.abs(features).max(initial=0) < 0.25:
+        warnings.warn("these features use few of the 256 levels; scale them to ±2", stacklevel=2)
     return np.rint((features - LOWEST) / STEP).clip(0, 255).astype(np.uint8)
 
 
-def find_shards(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
-    """The files behind some shards, folders (searched to any depth) and globs."""
-    found: dict[str, Path] = {}
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        name, files = os.path.expanduser(given), []
-        for match in [name] if os.path.lexists(name) else glob.glob(name, recursive=True):
-            if os.path.isdir(match):
-                inside = glob.glob(f"{glob.escape(match)}/**", recursive=True)
-                files += [f for f in inside if SHARD_NAME.search(f) and not os.path.isdir(f)]
-            else:
-                files.append(match)
-        if not files:
-            raise InputError(f"{given}: no *.tfrecord shards here; check the path")
-        for file in sorted(set(map(Path, files))):
-            if file.suffix == ".json":  # the download script keeps its plan beside the shards
-                continue
-            if found.setdefault(os.path.realpath(file), file) is not file:
-                raise InputError(f"{file}: this shard is given twice; give each one once")
-    if not found:
-        raise InputError(f"{paths}: no shards here, only JSON; check the path")
-    return sorted(found.values(), key=lambda file: (file.name, file))
+def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
+    """Write one shard. What the reader would refuse is refused here, and `path` is left alone."""
+    levels = set()
+    with replacing(path, "wb") as file:
+        for number, video in enumerate(videos, 1):
+            try:
+                check_writable(video)
+                payload = serialize_video(video)
+                levels.add(parse_video(memoryview(payload)).level)
+            except (TypeError, ValueError) as error:
+                raise InputError(f"{path}, video {number}: {error}") from None
+            file.write(wrap_record(payload))
+        if len(levels) != 1:
+            raise InputError(f"{path}: give one video or more, all as frames or all as means")
 
 
-def split_of(path: Path) -> str | None:
-    return next((s for s in ("train", "validate", "test") if path.name.startswith(s)), None)
+def serialize_video(video: Video) -> bytes:
+    record = proto.SequenceExample()  # without frames, its bytes are those of an Example
+    context = record.context.feature
+    context["video_id" if video.release == 2017 else "id"].bytes_list.value.append(
+        video.id.encode()
+    )
+    context["labels"].int64_list.value.extend(video.labels)
+    if video.release is None:
+        context["own"].int64_list.value.append(1)
+    else:
+        context["release"].bytes_list.value.append(str(video.release).encode())
+    for name, rows in ("rgb", video.rgb), ("audio", video.audio):
+        if video.level == "frame-level":
+            record.feature_lists.feature_list[name].CopyFrom(frame_list(map(bytes, rows)))
+        else:
+            context[f"mean_{name}"].float_list.value.extend(rows[0].tolist())
+    return record.SerializeToString(deterministic=True)
 
 
-# A shard is a row of records: length (8 bytes), its CRC (4), payload, its CRC (4).
-
-
-def masked_crc(data: bytes | memoryview) -> bytes:
-    crc = crc32c(data)
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+def frame_list(frames: Iterable[bytes]) -> proto.FeatureList:
+    return proto.FeatureList(feature=[{"bytes_list": {"value": [frame]}} for frame in frames])
 
 
 def wrap_record(payload: bytes) -> bytes:
@@ -94,52 +194,156 @@ def wrap_record(payload: bytes) -> bytes:
     return length + masked_crc(length) + payload + masked_crc(payload)
 
 
-def read_records(path: AnyPath) -> Iterator[memoryview]:
-    with open(path, "rb") as file:
-        if not file.peek(1):
-            raise InputError(f"the file is empty; {AGAIN}")
-        while header := file.read(12):
-            if masked_crc(header[:8]) != header[8:]:
-                raise InputError(explain_header(header, first=file.tell() <= 12))
-            length = int.from_bytes(header[:8], "little")
-            if length > MAX_RECORD_BYTES:
-                raise InputError(f"it claims {length:,} bytes, past the limit of 256 MiB; {AGAIN}")
-            payload = np.empty(length, np.uint8).data
-            if file.readinto(payload) < length or len(crc := file.read(4)) < 4:
-                raise InputError(f"the file is cut short; {AGAIN}")
-            if masked_crc(payload) != crc:
-                raise InputError(f"the data is damaged (wrong CRC); {AGAIN}")
-            yield payload
+def read_mediapipe(path: AnyPath) -> Video:
+    """The video in a features.pb from MediaPipe's extractor: one bare payload, of floats."""
+
+    def frames(name: str, width: int) -> np.ndarray:
+        rows = [row.float_list.value[:] for row in record.feature_lists.feature_list[name].feature]
+        if any(len(row) != width for row in rows):
+            raise InputError(f"its {name} are not all {width} wide; extract it again")
+        return quantize(np.array(rows).reshape(-1, width))
+
+    try:
+        record = proto.SequenceExample.FromString(Path(path).read_bytes())
+        rgb, audio = frames("RGB/feature/floats", RGB), frames("AUDIO/feature/floats", AUDIO)
+        id = text_of(record.context.feature["clip/data_path"]) or str(path)
+        return Video(id, [], *aligned(rgb, audio))
+    except DecodeError:
+        raise InputError(
+            f"{path}: not a whole features.pb of MediaPipe's; check the file"
+        ) from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
-def checksum(path: AnyPath) -> int:
-    """A CRC of the records' CRCs: it tells two shards apart without reading their payloads."""
-    total = 0
-    with open(path, "rb", buffering=0) as file:
-        while (header := file.read(12))[8:] == masked_crc(header[:8]):
-            file.seek(min(int.from_bytes(header[:8], "little"), MAX_RECORD_BYTES), os.SEEK_CUR)
-            total = crc32c(file.read(4), total)
-    return total
+# Checks. Each gives a cause and a fix, and `blaming` adds the file and the record.
+
+MAX_FRAMES, MAX_RECORD_BYTES, MAX_CLASSES = 100_000, 256 << 20, 100_000  # 27 hours of frames
+WIDTHS = {"rgb": RGB, "audio": AUDIO, "audio_embedding": AUDIO}
+MEAN_WIDTHS = {"mean_rgb": RGB, "mean_audio": AUDIO}
+AGAIN, REWRITE = "download or copy it again", "write it with yt8m.write_videos (see docs/data.md)"
+CUT_SHORT = f"the file is cut short; {AGAIN}"
+MEDIAPIPE = "this is MediaPipe's layout; read a features.pb with yt8m.read_mediapipe (docs/data.md)"
 
 
-def explain_header(header: bytes, first: bool) -> str:
-    if first and header.startswith(b"\x1f\x8b"):
-        return "this is a gzip file; unpack it with gunzip"
-    if first and re.fullmatch(rb"(\xef\xbb\xbf)?[ -~\s]+", header):
-        return f"this is text (an error page or a CSV?), not a TFRecord file; {AGAIN}"
-    if not any(header):
-        return f"the file is padded with zeros; {AGAIN}"
-    if first and len(header) == 12:
-        return f"no TFRecord framing: damaged, or another kind of file; {AGAIN} or {REWRITE}"
-    cause = "the file is cut short" if len(header) < 12 else "the length is damaged (wrong CRC)"
-    return f"{cause}; {AGAIN}"
+@contextmanager
+def blaming(path: AnyPath, number: int) -> Iterator[None]:
+    try:
+        yield
+        return
+    except InputError as error:
+        cause = str(error)
+    except (DecodeError, LookupError):
+        cause = "not a YouTube-8M record; give only YouTube-8M or AudioSet shards"
+    except OSError as error:
+        cause = explain(error)
+    raise InputError(f"{path}, record {number}: {cause}")
 
 
-# A payload is a protobuf message: {1: context (id, labels, means), 2: named lists of frames}.
+def check_header(header: bytes) -> None:
+    if masked_crc(header[:8]) == header[8:]:
+        if int.from_bytes(header[:8], "little") > MAX_RECORD_BYTES:
+            raise InputError("the record is past the limit of 256 MiB; split the video")
+    elif not header:
+        raise InputError(f"the file is empty; remove it, or {AGAIN}")
+    elif header.startswith(b"\x1f\x8b"):
+        raise InputError("this is a gzip file; unpack it")
+    elif re.match(
+        rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]{0,4}[\0-\x7f]\n.(clip/|RGB/)", header, re.S
+    ):
+        raise InputError(MEDIAPIPE)
+    elif re.fullmatch(rb"\s*<[ -~\s]+", header):
+        raise InputError(f"this is a web page, not a shard; {AGAIN}")
+    elif re.fullmatch(rb"(\xef\xbb\xbf)?[ -~\s]{4,}", header):
+        raise InputError("this is text, such as a CSV, not a shard; give only TFRecord files")
+    elif not any(header):
+        raise InputError(f"the file is padded with zeros; {AGAIN}")
+    elif len(header) < HEADER:
+        raise InputError(CUT_SHORT)
+    else:
+        raise InputError(f"no TFRecord framing: leave it out if it is no shard, else {AGAIN}")
+
+
+def check_record(context: Context, lists: Lists) -> None:
+    found = lists.keys() & WIDTHS if lists else {key for key in MEAN_WIDTHS if key in context}
+    if "RGB/feature/floats" in lists:
+        raise InputError(MEDIAPIPE)
+    if not found:
+        keys = sorted([*context, *lists])[:9]
+        raise InputError(f"it has no rgb or audio, only {keys}; if it is a video, {REWRITE}")
+    if len(found) == 1:  # the other half may be there, under another name
+        check_unknown_keys(context, lists)
+    for key in found:
+        if lists and not is_frame_list(lists[key], WIDTHS[key]):
+            floats = first_frame(lists[key]).HasField("float_list")
+            cause = "floats, not bytes" if floats else f"not all {WIDTHS[key]} bytes wide"
+            raise InputError(f"its {key} frames are {cause}; {REWRITE}")
+        if not lists and context[key].ByteSize() > 2:  # an empty list takes 2 bytes
+            if len(context[key].float_list.value) != MEAN_WIDTHS[key]:
+                raise InputError(f"its {key} is not {MEAN_WIDTHS[key]} floats wide; {REWRITE}")
+    check_context(context)
+
+
+def check_unknown_keys(context: Context, lists: Lists) -> None:
+    others = {key: first_frame(lists[key]) for key in lists if key not in WIDTHS}
+    for key, feature in (others if lists else context).items():
+        width = len(feature.float_list.value) or len(b"".join(feature.bytes_list.value))
+        if width in (RGB, AUDIO, 4 * AUDIO) and key not in (*MEAN_WIDTHS, "id", "video_id"):
+            raise InputError(f"it has features under the unknown key {key!r}; {REWRITE}")
+
+
+def check_context(context: Context) -> None:
+    id = text_of(context["video_id" if "video_id" in context else "id"])
+    if not id or CONTROL.search(id):
+        raise InputError("its id is missing or holds control characters; give it one of plain text")
+    if context["labels"].WhichOneof("kind") not in ("int64_list", None):
+        raise InputError(f"its labels are not integers; {REWRITE}")
+    for label in context["labels"].int64_list.value:
+        if not 0 <= label < MAX_CLASSES:
+            raise InputError(f"label {label} is outside 0 to {MAX_CLASSES - 1}; renumber it")
+
+
+def check_frames(rgb: np.ndarray, audio: np.ndarray) -> None:
+    T = len(rgb) or len(audio)
+    if T == 0:
+        raise InputError("the video has no frames; leave it out")
+    if T > MAX_FRAMES:
+        raise InputError(f"{T:,} frames are past the limit of {MAX_FRAMES:,}; split the video")
+    if len(audio) and abs(len(audio) - T) > 2 + T // 10:
+        raise InputError(f"{len(audio)} audio frames for {T} rgb frames; extract it again")
+    if rgb.dtype != np.uint8 and not (np.isfinite(rgb).all() and np.isfinite(audio).all()):
+        raise InputError("its means hold NaN or infinity; compute the features again")
+
+
+def check_writable(video: Video) -> None:
+    for name, rows in ("rgb", video.rgb), ("audio", video.audio):
+        frames = rows.dtype == video.rgb.dtype == np.uint8
+        mean = rows.dtype.kind == video.rgb.dtype.kind == "f" and rows.shape[:1] == (1,)
+        if rows.shape[1:] != (WIDTHS[name],) or not (frames or mean):
+            raise InputError(
+                f"{name} is {rows.dtype} {rows.shape}; give rgb and audio as (T, 1024) and (T, 128) "
+                "bytes from yt8m.quantize, or as (1, 1024) and (1, 128) float means"
+            )
+    if video.release is not None and max(video.labels, default=0) >= CLASSES.get(video.release, 0):
+        raise InputError(f"its labels are not those of release={video.release!r}; leave that out")
+
+
+# For speed alone: protobuf's parser would copy every frame, so we find them where they lie.
+
+NOTHING = memoryview(b"")
+FRAME_PREFIX = {n: frame_list([bytes(n)]).SerializeToString()[:9] for n in (RGB, AUDIO)}
+
+
+def open_payload(payload: memoryview) -> tuple[Context, Lists]:
+    """A payload's fields are {1: context, 2: lists}, and a list's are {1: name, 2: frames}."""
+    parts = dict(fields(payload))
+    context = proto.Features.FromString(parts.get(1, NOTHING)).feature
+    entries = (dict(fields(entry)) for _, entry in fields(parts.get(2, NOTHING)))
+    return context, {str(e[1], "utf-8", "replace"): e.get(2, NOTHING) for e in entries}
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """(number, contents) of a message's fields. Unlike protobuf's parser, this copies nothing."""
+    """(number, contents) of each field of a protobuf message: a tag, a size, the contents."""
     at = 0
     for _ in range(1000):  # a real record has a handful
         if at == len(message):
@@ -157,171 +361,31 @@ def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
     raise DecodeError
 
 
-def view_frames(frames: memoryview, name: str, width: int) -> np.ndarray:
-    """(T, width) in place: a list of frames is rows of 9 bytes of protobuf, then the frame."""
-    rows = np.frombuffer(frames, np.uint8, len(frames) // (9 + width) * (9 + width))
-    rows = rows.reshape(-1, 9 + width)
-    if rows.size != len(frames) or rows[:, :9].tobytes() != FRAME_PREFIX[width] * len(rows):
-        first = proto.Feature.FromString(next(fields(frames))[1])
-        floats = first.HasField("float_list")
-        cause = "floats, not bytes" if floats else f"not all {width} bytes wide"
-        raise InputError(f"its {name} frames are {cause}; {REWRITE}")
-    return rows[:, 9:]
+def view_frames(frames: memoryview, width: int) -> np.ndarray:
+    """(T, width). A list of frames is T rows: 9 bytes of protobuf, then the frame."""
+    return np.frombuffer(frames, np.uint8).reshape(-1, 9 + width)[:, 9:]
 
 
-def frame_list(frames: Iterable[bytes]) -> proto.FeatureList:
-    return proto.FeatureList(feature=[{"bytes_list": {"value": [frame]}} for frame in frames])
+def is_frame_list(frames: memoryview, width: int) -> bool:
+    T, leftover = divmod(len(frames), 9 + width)
+    prefixes = np.ndarray(T, "V9", frames, strides=9 + width)
+    return not leftover and prefixes.tobytes() == FRAME_PREFIX[width] * T
 
 
-FRAME_PREFIX = {n: frame_list([bytes(n)]).SerializeToString()[:9] for n in (RGB, AUDIO)}
+def first_frame(frames: memoryview) -> proto.Feature:
+    return proto.Feature.FromString(next(fields(frames), (1, NOTHING))[1])
 
 
-def read_mean(feature: proto.Feature, name: str, width: int) -> np.ndarray:
-    """(1, width). Serialised, a float list ends in its raw floats: far faster than one by one."""
-    if len(feature.float_list.value) != width:
-        raise InputError(f"its {name} is not {width} floats wide; {REWRITE}")
-    mean = np.frombuffer(bytearray(feature.SerializeToString()[-4 * width :]), "<f4")[None]
-    if not np.isfinite(mean).all():
-        raise InputError(f"its {name} holds NaN or infinity; compute the features again")
-    return mean
-
-
-def parse_video(payload: memoryview) -> Video:
-    parts, nothing = dict(fields(payload)), memoryview(b"")
-    context = proto.Features.FromString(parts.get(1, nothing)).feature
-    entries = (dict(fields(entry)) for _, entry in fields(parts.get(2, nothing)))
-    lists = {str(entry[1], "utf-8"): entry.get(2, nothing) for entry in entries}
-
-    if "rgb" in lists:
-        rgb = view_frames(lists["rgb"], "rgb", RGB)
-        audio = view_frames(lists.get("audio", nothing), "audio", AUDIO)
-    elif "mean_rgb" in context and not lists:
-        rgb, audio = read_mean(context["mean_rgb"], "mean_rgb", RGB), np.zeros((0, AUDIO), "f4")
-        if context["mean_audio"].ByteSize() > 2:  # an empty list takes 2 bytes
-            audio = read_mean(context["mean_audio"], "mean_audio", AUDIO)
-    else:
-        raise InputError(f"it has no rgb or mean_rgb, only {[*context, *lists][:9]}; {REWRITE}")
-    T = len(rgb)
-    if T == 0:
-        raise InputError("the video has no frames; leave it out")
-    if T > MAX_FRAMES:
-        raise InputError(f"{T:,} frames are past the limit of {MAX_FRAMES:,}; split the video")
-    if len(audio) != T:  # a sound track may end a little before or after the picture
-        if len(audio) and abs(len(audio) - T) > 2 + T // 10:
-            raise InputError(f"{len(audio)} audio frames for {T} rgb frames; extract it again")
-        audio = np.pad(audio[:T], [(0, max(0, T - len(audio))), (0, 0)])
-
-    key, release = ("video_id", 2017) if "video_id" in context else ("id", 2018)
-    id = b"".join(context[key].bytes_list.value).decode()
-    if not id or CONTROL.search(id):
-        raise InputError(f"its id is missing or holds control characters; {REWRITE}")
-    if context["labels"].WhichOneof("kind") not in ("int64_list", None):
-        raise InputError(f"its labels are not integers; {REWRITE}")
-    labels = context["labels"].int64_list.value[:]
-    own = "own" in context or re.search(r"[./\\]", id)  # our writer's mark; the extractor's paths
-    return Video(id, labels, rgb, audio, None if own or not labels else release, len(payload) + 16)
-
-
-def read_videos(path: AnyPath, classes: int | None = None) -> Iterator[Video]:
-    """A shard's videos, all checked. Labels must be below `classes`, or the release's count."""
-    number, level, release = 1, None, None
-    try:
-        for payload in read_records(path):
-            video = parse_video(payload)
-            level, release = level or video.level, release or video.release
-            if video.level != level or video.release not in (None, release):
-                raise InputError("its level or release is not that of the others; keep them apart")
-            check_labels(video, classes)
-            yield video
-            number += 1
-    except InputError as error:
-        raise InputError(f"{path}, record {number}: {error}") from None
-    except (DecodeError, LookupError, UnicodeDecodeError):
-        raise InputError(f"{path}, record {number}: not a YouTube-8M record; {REWRITE}") from None
-    except OSError as error:
-        raise InputError(f"{path}, record {number}: {error.strerror}; check the file") from None
-
-
-def check_labels(video: Video, classes: int | None) -> None:
-    classes = classes or CLASSES.get(video.release or 0, MAX_CLASSES)
-    for label in video.labels:
-        if not 0 <= label < classes:
-            raise InputError(f"label {label} is outside 0 to {classes - 1}; fix it, or --classes")
-
-
-def serialize_video(video: Video) -> bytes:
-    record = proto.SequenceExample()  # without frames, its bytes are those of an Example
-    context = record.context.feature
-    key = "video_id" if video.release == 2017 else "id"
-    context[key].bytes_list.value.append(video.id.encode())
-    context["labels"].int64_list.value.extend(video.labels)
-    if video.release is None:
-        context["own"].int64_list.value.append(1)
-    for name, rows in ("rgb", video.rgb), ("audio", video.audio):
-        if rows.ndim == 2 and rows.dtype == video.rgb.dtype == np.uint8:
-            record.feature_lists.feature_list[name].CopyFrom(frame_list(map(bytes, rows)))
-        elif rows.ndim == 2 and len(rows) == 1 and rows.dtype.kind == video.rgb.dtype.kind == "f":
-            context[f"mean_{name}"].float_list.value.extend(rows[0].tolist())
-        else:
-            raise InputError(
-                f"{name} is {rows.dtype} {rows.shape}; give both rgb and audio as (T, width) uint8 "
-                "frames from yt8m.quantize, or both as (1, width) float means"
-            )
-    return record.SerializeToString(deterministic=True)
-
-
-def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
-    """Write one shard. What the reader would refuse is refused here, and `path` is left alone."""
-    with replacing(path, "wb") as file:
-        for number, video in enumerate(videos, 1):
-            try:
-                file.write(wrap_record(serialize_video(video)))
-            except (TypeError, ValueError) as error:
-                raise InputError(f"{path}, video {number}: {error}") from None
-        file.flush()
-        for _ in read_videos(file.name):  # the reader has the checks
-            pass
-
-
-def read_names(path: AnyPath, classes: int) -> list[str]:
-    """The name of each class, from either of Google's two layouts."""
-    names: dict[int, str] = {}
-    for line, label, name in read_table(path, ("label_id", "label_name"), ("Index", "Name")):
-        if not re.fullmatch(r"\s*\d{1,9}\s*", label) or int(label) in names:
-            raise InputError(f"{path}, line {line}: {label!r} is not a new label number; fix it")
-        names[int(label)] = " ".join(CONTROL.sub(" ", name).split())
-    if (count := max(names, default=-1) + 1) != classes:
-        raise InputError(f"{path}: names {count} classes, not the model's {classes}; use its list")
-    return [names.get(label) or f"topic {label}" for label in range(classes)]
+def view_mean(feature: proto.Feature, width: int) -> np.ndarray:
+    """(1, width), or (0, width) if it is missing. Serialised, a float list ends in raw floats."""
+    raw = feature.SerializeToString()[-4 * width :] if feature.float_list.value else b""
+    return np.frombuffer(bytearray(raw), "<f4").reshape(-1, width)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Say what shards hold and whether they are whole.")
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a shard, a folder or a glob")
-    totals: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
-    bad = 0
-    with clean_exit():
-        paths = find_shards(parser.parse_args().paths)
-        for path in paths:
-            count, release = Counter(shards=1), None
-            try:
-                for video in read_videos(path):
-                    count["videos"] += 1
-                    count["frames"] += len(video.rgb)
-                    count["labels"] += len(video.labels)
-                    release = release or video.release
-            except InputError as error:
-                print(f"error: {error}", file=sys.stderr)
-                bad += 1
-                continue
-            origin = f"{release} release, {CLASSES[release]} classes" if release else "no release"
-            totals[split_of(path) or "other", video.level, origin].update(count)
-    for (split, level, origin), count in totals.items():
-        frames = f"{count['frames']:,} frames, " * (level == "frame-level")
-        print(f"{split} ({level}, {origin}): {count['shards']:,} shards, ", end="")
-        print(f"{count['videos']:,} videos, {frames}{count['labels']:,} labels")
-    print(f"{len(paths) - bad:,} of {len(paths):,} shards are whole")
-    sys.exit(bad > 0)
+    import shards  # here, since it imports this module
+
+    shards.main()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,133 @@
+"""What the tests share. All their data is synthetic."""
+
+import csv
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tfrecord import TFRecordWriter, example_pb2
+
+import data
+import index
+import shards
+import train
+import yt8m
+from yt8m import Video
+
+HERE = Path(__file__).parent
+
+
+TINY = ["--classes", 100, "--hidden", 8, "--batch-size", 8, "--epochs", 2, "--device", "cpu"]
+TINY += ["--dropout", 0.1, "--weight-decay", 0.1]
+
+
+def video(id="a", labels=(1,), T=6, release=None):
+    frames = np.frombuffer(random.Random(id).randbytes(T * 1152), np.uint8).reshape(T, 1152)
+    return Video(id, list(labels), frames[:, :1024], frames[:, 1024:], release)
+
+
+def means(id="a", labels=(1,), release=None):
+    frame = video(id, labels, 1, release)
+    return frame._replace(rgb=yt8m.dequantize(frame.rgb), audio=yt8m.dequantize(frame.audio))
+
+
+def shard(path, *videos):
+    yt8m.write_videos(path, videos)
+    return path
+
+
+def foreign(path, context=None, **lists):
+    """A record from the tfrecord package's writer, which knows nothing of our checks."""
+    context = {"id": (b"abcd", "byte"), "labels": ([1], "int")} | (context or {})
+    writer = TFRecordWriter(str(path))
+    writer.write({k: v for k, v in context.items() if v}, lists or None)
+    writer.close()
+    return path
+
+
+def raw(T, width):
+    return [bytes([t % 255 + 1]) * width for t in range(T)], "byte"
+
+
+def mediapipe(path):
+    record = example_pb2.SequenceExample()
+    record.context.feature["clip/data_path"].bytes_list.value.append(b"/videos/a.mp4")
+    for name, T, width in ("RGB", 3, 1024), ("AUDIO", 4, 128):
+        frames = record.feature_lists.feature_list[f"{name}/feature/floats"].feature
+        for t in range(T):
+            frames.add().float_list.value.extend([t - 1.0] * (width - 1) + [23.0])
+    Path(path).write_bytes(record.SerializeToString())
+    return path
+
+
+def indexed(*paths):
+    return index.build(list(shards.find(paths)))
+
+
+def command(*argv):
+    train.main([str(word) for word in argv])
+
+
+def refused(*argv):
+    with pytest.raises(SystemExit) as stop:
+        command(*argv)
+    return stop.value.code
+
+
+def script(*argv, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE)}
+    return subprocess.Popen(
+        [sys.executable, *map(str, argv)],
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        **options,
+    )
+
+
+def torchrun(*argv):
+    local = "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1"
+    process = script("-m", "torch.distributed.run", *local, HERE / "train.py", *argv)
+    _, err = process.communicate(timeout=200)
+    return process.returncode, err
+
+
+def rows(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def scores_in(path):
+    pairs = {row["VideoId"]: row["LabelConfidencePairs"].split() for row in rows(path)}
+    return {
+        id: dict(zip(map(int, p[::2]), map(float, p[1::2]), strict=True)) for id, p in pairs.items()
+    }
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    data.synthesize(folder, shards=6, videos=13, frames=range(1, 25))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(toy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    command("--data", toy, *TINY, "--out", folder)
+    return folder

@@ -1,0 +1,409 @@
+"""Shards, the index, name lists and submissions, whole and broken."""
+
+import errno
+import gzip
+import itertools
+import math
+import os
+import random
+import re
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tfrecord import TFRecordWriter, example_pb2
+from tfrecord.reader import tfrecord_iterator
+
+import data
+import gap
+import index
+import runs
+import shards
+import vocabulary
+import yt8m
+from conftest import (
+    HERE,
+    TINY,
+    command,
+    foreign,
+    indexed,
+    means,
+    mediapipe,
+    raw,
+    refused,
+    scores_in,
+    script,
+    shard,
+    video,
+)
+from plumbing import InputError
+from vocabulary import Vocabulary
+
+# Shards.
+
+
+@pytest.mark.parametrize(
+    "key, id, release",
+    [
+        ("video_id", "Ab-_4567890", 2017),
+        ("id", "Ab-_", 2018),
+        ("id", "clip_007", None),
+        ("id", "a.ts", None),
+    ],
+)
+def test_reads_what_another_writer_wrote(key, id, release):
+    context = {"id": None, key: (id.encode(), "byte"), "labels": ([9, 2], "int")}
+    (read,) = yt8m.read_videos(foreign("a", context, rgb=raw(3, 1024), audio=raw(3, 128)))
+    assert (read.id, read.labels, read.release) == (id, [9, 2], release)
+    assert read.rgb.tolist() == [[1] * 1024, [2] * 1024, [3] * 1024]
+    assert read.audio[:, -1].tolist() == [1, 2, 3]
+    context |= {"mean_rgb": (np.arange(1024.0), "float"), "mean_audio": ([0.5] * 128, "float")}
+    (read,) = yt8m.read_videos(foreign("b", context))
+    assert read.rgb.tolist() == [list(range(1024))] and read.audio.tolist() == [[0.5] * 128]
+
+
+def test_another_reader_reads_what_we_wrote():
+    written = video("x", [3, 4], 2)
+    (record,) = map(bytes, tfrecord_iterator(str(shard("a", written))))
+    example = example_pb2.SequenceExample.FromString(record)
+    assert example.context.feature["labels"].int64_list.value == [3, 4]
+    frames = example.feature_lists.feature_list["audio"].feature
+    assert frames[1].bytes_list.value == [written.audio[1].tobytes()]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_is_written_reads_back(seed):
+    rng = random.Random(seed)
+    release, written = rng.choice([None, 2017, 2018]), []
+    for _ in range(4):
+        id = "".join(rng.choices("aB0_-" if release else 'aB ,"é漢/\\.', k=rng.randint(1, 200)))
+        labels = rng.sample(range(3862), rng.randint(bool(release), 25))
+        T = rng.choice([1, 2, 16, 301])
+        written.append(video(id, labels, T, release) if seed % 2 else means(id, labels, release))
+    path = shard("a", *written)
+    both = itertools.chain(yt8m.read_videos(path), indexed(path).read([0, 1, 2, 3]))
+    for ours, read in zip(written * 2, both, strict=True):
+        assert (read.id, read.labels, read.release) == (ours.id, ours.labels, release)
+        assert np.array_equal(read.rgb, ours.rgb) and np.array_equal(read.audio, ours.audio)
+
+
+def test_quantisation():
+    assert yt8m.dequantize(np.uint8([0, 255])).tolist() == [-1.9921875, 2.0078125]
+    every = np.arange(256, dtype=np.uint8)
+    assert np.array_equal(yt8m.quantize(yt8m.dequantize(every)), every)
+    assert yt8m.quantize(np.array([-9.0, 9.0])).tolist() == [0, 255]
+    with pytest.warns(UserWarning, match="scale"):
+        yt8m.quantize(np.full(1024, 1 / 32))
+
+
+def test_any_damaged_byte_or_cut_is_caught():
+    whole = Path(shard("a", video("a", T=1), video("b", T=1))).read_bytes()
+    half, rng = len(whole) // 2, random.Random(0)
+    for at in range(half, len(whole)):
+        flipped = whole[:at] + bytes([whole[at] ^ rng.randint(1, 255)]) + whole[at + 1 :]
+        for n, damaged in enumerate([flipped, whole[: max(at, half + 1)]]):
+            Path(f"b{at}{n}").write_bytes(damaged)
+            with pytest.raises(InputError, match=f"b{at}{n}, record 2"):
+                list(yt8m.read_videos(f"b{at}{n}"))
+
+
+TERABYTES = (5 << 40).to_bytes(8, "little")
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda whole: b"", "empty"),
+        (lambda whole: whole[:-9], "cut short"),
+        (lambda whole: whole + bytes(4096), "record 2: the file is padded with zeros"),
+        (lambda whole: TERABYTES + TFRecordWriter.masked_crc(TERABYTES), "past the limit"),
+        (lambda whole: b"<!DOCTYPE html><h1>403</h1>", "web page"),
+        (lambda whole: b"VideoId,LabelConfidencePairs\n", "CSV.*only TFRecord"),
+        (gzip.compress, "gzip"),
+        (lambda whole: whole[12:-4], "no TFRecord framing"),
+        (lambda whole: Path(mediapipe("f")).read_bytes(), "read_mediapipe"),
+        (lambda whole: yt8m.wrap_record(b"\x0a\xff\xff"), "not a YouTube-8M record"),
+    ],
+)
+def test_broken_files(change, cause):
+    path = shard(Path("train0.tfrecord"), video())
+    path.write_bytes(change(path.read_bytes()))
+    assert re.search(f"train0.tfrecord, .*{cause}", refused("--data", ".", *TINY))
+
+
+@pytest.mark.parametrize(
+    "context, lists, cause",
+    [
+        ({}, {"rgb": ([[0.5] * 1024], "float")}, "floats"),
+        ({}, {"RGB/feature/floats": ([[0.5] * 1024], "float")}, "read_mediapipe"),
+        ({}, {"rgb": raw(2, 1000)}, "1024 bytes wide"),
+        ({}, {"rgb": ([bytes(1023), bytes(1025)], "byte")}, "1024 bytes wide"),
+        ({}, {"rgb": raw(0, 1024)}, "no frames"),
+        ({}, {"pixels": raw(2, 9)}, "no rgb or audio.*pixels"),
+        ({}, {"rgb": raw(2, 1024), "sound": raw(2, 128)}, "unknown key 'sound'"),
+        ({}, {"RGB": raw(2, 1024), "audio": raw(2, 128)}, "unknown key 'RGB'"),
+        ({"mean_rgb": ([0.5] * 1024, "float"), "snd": ([0.5] * 128, "float")}, {}, "key 'snd'"),
+        ({}, {"rgb": raw(60, 1024), "audio": raw(20, 128)}, "20 audio frames for 60"),
+        ({}, {"rgb": raw(100_001, 1024)}, "past the limit"),
+        ({"labels": ([-1], "int")}, {"rgb": raw(1, 1024)}, "label -1"),
+        ({"labels": ([10**5], "int")}, {"rgb": raw(1, 1024)}, "label 100000"),
+        ({"labels": ([b"cat"], "byte")}, {"rgb": raw(1, 1024)}, "not integers"),
+        ({"id": None}, {"rgb": raw(1, 1024)}, "id is missing"),
+        ({"mean_rgb": ([0.5] * 9, "float")}, {}, "1024 floats wide"),
+        ({"mean_rgb": ([math.nan] * 1024, "float")}, {}, "NaN"),
+    ],
+)
+def test_other_contents(context, lists, cause):
+    with pytest.raises(InputError, match=f"odd, record 1: .*{cause}"):
+        list(yt8m.read_videos(foreign("odd", context, **lists)))
+
+
+def test_missing_audio_reads_as_zero_bytes():
+    (read,) = yt8m.read_videos(foreign("a", rgb=raw(4, 1024)))
+    assert read.audio.shape == (4, 128) and not read.audio.any()
+    (read,) = yt8m.read_videos(foreign("a", rgb=raw(4, 1024), audio=raw(3, 128)))
+    assert read.audio[:, 0].tolist() == [1, 2, 3, 0]
+    assert next(data.loader("a", crop=False)).frames[0, :, -1].tolist() == [1, 2, 3, 0]
+
+
+def test_an_id_in_latin_1_is_read():
+    foreign("a", {"id": ("café.mp4".encode("latin-1"), "byte")}, rgb=raw(2, 1024))
+    assert next(data.loader("a")).ids == [r"caf\xe9.mp4"]
+
+
+def test_mediapipes_features():
+    read = yt8m.read_mediapipe(mediapipe("features.pb"))
+    assert (read.id, read.rgb.shape, read.audio.shape) == ("/videos/a.mp4", (3, 1024), (3, 128))
+    assert read.rgb[:, 0].tolist() == [63, 127, 191] and read.audio[0, -1] == 255
+    with pytest.raises(InputError, match="a: "):
+        yt8m.read_mediapipe(shard("a", video()))
+
+
+def test_audioset_trains_as_it_comes(capsys):
+    for n, folder in enumerate(["bal_train", "bal_train", "eval"]):
+        os.makedirs(f"audioset/{folder}", exist_ok=True)
+        context = {"id": None, "video_id": (b"--4gqARaEJ%d" % n, "byte"), "labels": ([526], "int")}
+        foreign(f"audioset/{folder}/-{n}.tfrecord", context, audio_embedding=raw(10, 128))
+    Path("n.csv").write_text(
+        "index,mid,display_name\n" + "".join(f'{n},/m/0,"S, {n}"\n' for n in range(527))
+    )
+    command("--data", "audioset", "--hidden", 2, "--epochs", 1, "--names", "n.csv", "--out", "run")
+    assert attrgetter("classes", "inputs")(runs.load_model("run").settings) == (527, "audio")
+    assert "--4gqARaEJ2: S, 526" in capsys.readouterr().out
+    assert "only audio features" in refused("--data", "audioset", "--model", "visual")
+
+
+def test_a_refused_write_leaves_the_old_file():
+    floats = video()._replace(rgb=np.zeros((6, 1024)))
+    shard("a", video("old"))
+    with pytest.raises(InputError, match="a, video 2: .*quantize"):
+        shard("a", video(), floats)
+    with pytest.raises(InputError, match="^a: .*all as frames"):
+        shard("a", video(), means())
+    assert [v.id for v in yt8m.read_videos("a")] == ["old"] and os.listdir() == ["a"]
+
+
+# Finding shards, and their splits.
+
+
+def test_finding_shards():
+    for name in "d[1]/deep/trainA.tfrecord", "d[1]/testb.tfrecord", "d[1]/plan.json":
+        shard(name, video(name))
+    shard("outside.tfrecord", video())
+    for link, target in ("up", ".."), ("again", ".."), ("out", "../.."):
+        os.symlink(target, f"d[1]/deep/{link}")
+    assert [p.name for p in shards.find("d[1]")] == ["testb.tfrecord", "trainA.tfrecord"]
+    assert shards.find(["d*/*"]) == shards.find("d[1]") == shards.find("d*/**/*.tfrecord")
+
+
+def test_an_unreadable_folder_is_an_error(monkeypatch):
+    def scandir(path, usual=os.scandir):
+        if path.endswith("locked"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return usual(path)
+
+    shard("d/locked/train.tfrecord", video())
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert re.search("locked: Permission denied; check its permissions", refused("--data", "d"))
+
+
+@pytest.mark.parametrize(
+    "split, names",
+    [
+        ("train", "traina2 TRAIN-1 my_train_0 train/0 bal_train/a eval/train0 Training/deep/0"),
+        (
+            "validate",
+            "validateSjJ3 Validate0 validation_0 val_0 val0 eval_0 validate/0 eval/-- valid/0",
+        ),
+        ("test", "test0z test/0 clips.test"),
+        (None, "valley evaluate_me interval_0 contest train_val test_of_mine/0"),
+    ],
+)
+def test_names_give_the_split(split, names):
+    for name in names.split():
+        shard(f"d/{name}.tfrecord", video())
+    assert set(shards.find("d").values()) == {split}
+
+
+def test_inspection_groups_bad_shards_by_cause(monkeypatch, capsys):
+    shard("train0.tfrecord", video("a", [1, 2], 3, 2018), video("b", [5], 4, 2018))
+    Path("train1\x1b[2J.tfrecord").touch()
+    for n in range(50):
+        foreign(f"other{n}.tfrecord", {"image": (b"x", "byte")})
+    monkeypatch.setattr(sys, "argv", ["yt8m", "."])
+    with pytest.raises(SystemExit) as stop:
+        yt8m.main()
+    out, err = capsys.readouterr()
+    assert stop.value.code and err.count("error") == 2 and "49 more" in err and r"train1\x1b" in err
+    assert "3862 classes" in out and "2 videos, 7 frames, 3 labels" in out and "1 of 52" in out
+
+
+def test_output_piped_to_head_ends_quietly(toy):
+    process = script(HERE / "yt8m.py", toy)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+# The index.
+
+
+def test_the_index_is_kept_until_a_shard_changes(monkeypatch):
+    shard("a", video("x", [1]))
+    shard("b", video("y", [2]))
+    indexed("a", "b")
+    shard("b", video("y", [3]))
+    scanned, usual = [], index.scan
+    monkeypatch.setattr(index, "scan", lambda path: scanned.append(path.name) or usual(path))
+    videos = indexed("a", "b")
+    assert videos.labels.tolist() == [1, 3] and scanned == ["b"]
+    shard("b", video("y", [4]))
+    with pytest.raises(InputError, match="b, record 1: the file has changed"):
+        list(videos.read([1]))
+
+
+def test_a_damaged_or_unwritable_cache_changes_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    right = indexed(shard("a", video("x", [77_777]), video("y", [2])))
+    cache = Path("yt8m/index.sqlite")
+    whole = cache.read_bytes()
+    for damaged in whole.replace(right.labels.tobytes(), bytes(8)), whole[:5000], b"rubbish" * 99:
+        assert damaged != whole
+        cache.write_bytes(damaged)
+        assert indexed("a").labels.tolist() == [77_777, 2]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a"))  # a file
+    assert np.array_equal(indexed("a").rows, right.rows)
+
+
+def test_skimming_finds_what_reading_does_and_leaves_damage_to_the_crc():
+    writer = TFRecordWriter("a")
+    for n, sound in enumerate([30, 30, 29, 0, 30]):
+        context = {"id": (b"abc%d" % n, "byte"), "labels": ([n], "int")}
+        writer.write(context, {"rgb": raw(30, 1024), "audio": raw(sound, 128)})
+    writer.close()
+    assert np.array_equal(index.scan(Path("a")).rows, index.scan(Path("a"), skimming=False).rows)
+    damaged = bytearray(Path("a").read_bytes())
+    damaged[-15_000] ^= 1
+    Path("a").write_bytes(damaged)
+    videos = indexed("a")
+    with pytest.raises(InputError, match="a, record 5: .*wrong CRC"):
+        list(videos.read(range(5)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit the fault")
+def test_full_shared_memory_is_an_error_not_a_hang(toy, monkeypatch):
+    def full(_):
+        raise RuntimeError("unable to allocate shared memory")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    with pytest.raises(InputError, match="--workers 0"):
+        next(data.loader(toy, workers=1))
+
+
+# Names and submissions.
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label_id,label_name\n2,Paris, Texas\n0,Café\n1,\n",
+        '\ufeffMy topics\r\n\r\nLABEL_ID; Label_Name\r\n0;Café\r\n;\r\n2;"Paris, Texas"\r\n',
+        'Index,Count,Name,Text\n2,5,"Paris, Texas","a,\nb"\n1,5,,\n0,5,Café,c\n',
+    ],
+)
+def test_names(text):
+    Path("n.csv").write_bytes(text.encode())
+    assert vocabulary.read_names("n.csv", Vocabulary(None, 3)) == [
+        "Café",
+        "topic 1",
+        "Paris, Texas",
+    ]
+    with pytest.raises(InputError, match="run to 2, but the model has 4"):
+        vocabulary.read_names("n.csv", Vocabulary(None, 4))
+
+
+def test_names_go_by_the_release_not_the_count():
+    for name, labels in ("2017", range(4716)), ("2018", range(3862)), ("2019", range(3, 2003, 2)):
+        Path(name).write_text("Index,Name\n" + "".join(f"{n},T{n}\n" for n in labels))
+    wide = Vocabulary(2018, 4716)
+    assert vocabulary.read_names("2018", wide)[3861:3863] == ["T3861", "topic 3862"]
+    assert vocabulary.read_names("2019", wide)[2:4] == ["topic 2", "T3"]
+    with pytest.raises(InputError, match="2017 release, not the model's"):
+        vocabulary.read_names("2017", wide)
+
+
+def test_a_submission_keeps_float32_scores_and_its_ids_stay_text(monkeypatch, capsys):
+    ids = ["-aB_", 'C:/my "best", é.mp4', "=1+1", "'=1+1", "@A1", "+A1", "-2+3", "'a"]
+    scores = np.random.default_rng(0).random((len(ids), 50), np.float32) ** 20
+    with open("s.csv", "w", encoding="utf-8", newline="") as file:
+        gap.write_submission(file, ids, gap.best(scores, scores < 0))
+    written = scores_in("s.csv")
+    assert list(written) == ids[:2] + [f"'{id}" for id in ids[2:-1]] + ids[-1:]
+    for read, row in zip(written.values(), scores, strict=True):
+        assert list(read) == np.argsort(-row)[:20].tolist()
+        assert np.array_equal(np.float32(list(read.values())), row[list(read)])
+    shard("v", *(video(id, [row.argmax()]) for id, row in zip(ids, scores, strict=True)))
+    monkeypatch.setattr(sys, "argv", ["gap", "s.csv", "--data", "v"])
+    gap.main()
+    assert "Hit@1 1.00000  PERR 1.00000\n8 videos, 0 missing" in capsys.readouterr().out
+
+
+def scored(text):
+    shard("v", *(video(id, labels, 1, 2018) for id, labels in [("a", [1]), ("A", [2]), ("b", [0])]))
+    Path("s.csv").write_bytes(text.encode())
+    return gap.score_submission("s.csv", ["v"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "VideoId,LabelConfidencePairs\na,1 0.9 2 0.8\nA,2 0.7\n",
+        '\ufeffTry 3\r\nvideoid;"labelconfidencepairs"\r\n\r\nA;2 7e-1\r\n a ; 2 .8  1 .9;\r\n',
+    ],
+)
+def test_a_missing_video_counts_as_missed(text):
+    predictions, missing = scored(text)
+    assert (predictions.gap(), missing) == (pytest.approx((1 + 2 / 3) / 3), 1)
+    assert predictions.perr.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        ("a,1 0.5", "id 'a' is repeated"),
+        ("B,1 0.5", "not among"),
+        ("1.20E+04,1 0.5", "spreadsheet"),
+        ("#NAME?,1 0.5", "spreadsheet"),
+        ("b,0 12 7 3", "labels with no scores"),
+        ("b,1 0.5 1 0.4", "label is repeated"),
+        ("b,1 0.5 2", "no score"),
+        ("b,1 nan", "not finite"),
+        ("b,1 0,5", "0,5"),
+        ("b,4000 0.5", "outside"),
+    ],
+)
+def test_bad_submissions(row, cause):
+    with pytest.raises(InputError, match=f"s.csv, line 3: .*{cause}"):
+        scored(f"VideoId,LabelConfidencePairs\na,1 1\n{row}\n")
