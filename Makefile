@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/ready
 	$(BIN)/python train.py --demo
@@ -14,6 +14,13 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Everything that needs a GPU. AUDIOSET=PATH adds a run on real clips; HIDDEN=16 suits a CPU.
+HIDDEN ?= 1024
+gpu: .venv/ready
+	$(BIN)/python -m pytest -q -k cuda
+	$(BIN)/python -m experiments.benchmark --only job step paper --hidden $(HIDDEN) \
+		$(if $(AUDIOSET),--audioset "$(AUDIOSET)")
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

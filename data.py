@@ -30,7 +30,7 @@ from yt8m import AUDIO, RGB, Video
 
 
 def random_crops(T: int, draw: int, stride: int, count: int = 1) -> list[slice]:
-    """`count` crops of T frames. A random number, `draw`, picks the first start; the rest follow."""
+    """`count` crops of T frames. The random number `draw` picks the first start; others follow."""
     starts = min(stride, T)  # never past the last frame
     return [slice((draw + k) % starts, T, stride) for k in range(count)]
 

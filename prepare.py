@@ -210,7 +210,8 @@ def announce(run: runs.Run, videos: Splits) -> None:
         say("there is nothing to validate on, so no GAP will come; --validate names such shards")
     if run.progress.epoch == run.recipe.epochs:
         say(
-            f"{run.path} is finished, so this trains nothing; to train further, use --init {run.path}"
+            f"{run.path} is finished, so this trains nothing; "
+            f"to train further, use --init {run.path}"
         )
         return
     parameters = sum(weight.numel() for weight in run.model.parameters())

@@ -131,7 +131,8 @@ class Run:
         if not math.isfinite(number := value.item()):
             raise InputError(
                 f"{self.path}: the loss is not finite at step {self.progress.step}; any earlier "
-                "checkpoint is kept. Lower --lr or, if you changed the model, see that it reads no padding"
+                "checkpoint is kept. Lower --lr or, if you changed the model, "
+                "see that it reads no padding"
             )
         return number
 

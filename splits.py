@@ -31,7 +31,7 @@ class Seen(NamedTuple):
 
 def assign(data: Sequence[str], told: dict[str, list[str]], training: bool) -> Files:
     """`told` holds --train, --validate and --test. The rest go by their names."""
-    files = {split: list(shards.find(paths)) for split, paths in told.items()}
+    files = {split: list(shards.find(told.get(split, []))) for split in Splits._fields}
     taken = {path.absolute() for paths in files.values() for path in paths}
     named = {p: split for p, split in shards.find(data).items() if p.absolute() not in taken}
     unnamed = [path for path, split in named.items() if split is None]
@@ -119,7 +119,7 @@ def held_out(videos: Index, seen: Seen) -> np.ndarray:
 
 def for_scoring(data: Sequence[str]) -> tuple[Index, np.ndarray]:
     """The validation videos and which are held out. Without any, all that have labels."""
-    files = assign(data, {split: [] for split in Splits._fields}, training=False)
+    files = assign(data, told={}, training=False)
     if not files["validate"]:
         given = index.build(files["train"] + files["test"]).shards
         files = {"validate": [shard.path for shard in given if shard.labelled], "train": []}

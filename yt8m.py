@@ -278,9 +278,9 @@ def check_record(context: Context, lists: Lists) -> None:
             floats = first_frame(lists[key]).HasField("float_list")
             cause = "floats, not bytes" if floats else f"not all {WIDTHS[key]} bytes wide"
             raise InputError(f"its {key} frames are {cause}; {REWRITE}")
-        if not lists and context[key].ByteSize() > 2:  # an empty list takes 2 bytes
-            if len(context[key].float_list.value) != MEAN_WIDTHS[key]:
-                raise InputError(f"its {key} is not {MEAN_WIDTHS[key]} floats wide; {REWRITE}")
+        given = not lists and context[key].ByteSize() > 2  # an empty list takes 2 bytes
+        if given and len(context[key].float_list.value) != MEAN_WIDTHS[key]:
+            raise InputError(f"its {key} is not {MEAN_WIDTHS[key]} floats wide; {REWRITE}")
     check_context(context)
 
 
@@ -321,8 +321,8 @@ def check_writable(video: Video) -> None:
         mean = rows.dtype.kind == video.rgb.dtype.kind == "f" and rows.shape[:1] == (1,)
         if rows.shape[1:] != (WIDTHS[name],) or not (frames or mean):
             raise InputError(
-                f"{name} is {rows.dtype} {rows.shape}; give rgb and audio as (T, 1024) and (T, 128) "
-                "bytes from yt8m.quantize, or as (1, 1024) and (1, 128) float means"
+                f"{name} is {rows.dtype} {rows.shape}; give rgb and audio as (T, 1024) and "
+                "(T, 128) bytes from yt8m.quantize, or as (1, 1024) and (1, 128) float means"
             )
     if video.release is not None and max(video.labels, default=0) >= CLASSES.get(video.release, 0):
         raise InputError(f"its labels are not those of release={video.release!r}; leave that out")

@@ -1,18 +1,16 @@
 """Time us and our peers side by side, and print the tables of docs/performance.md. For Linux.
 
-python -m experiments.benchmark [--data PATH] [--only SECTION...]
+python -m experiments.benchmark [--only SECTION...] [--data PATH] [--means PATH] [--audioset PATH]
 """
 
 import argparse
 import importlib.util
 import os
-import statistics
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,178 +18,185 @@ import torch
 
 import data
 import gap
+import shards
 import yt8m
-from machine import Machine
+from experiments.race import Contender, race
+from experiments.trials import print_row
 
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+RATES = "| work | who | videos/s | range | first ÷ this |\n|---|---|--:|--:|--:|"
+TIMES = "| command | seconds | peak MB | GAP |\n|---|--:|--:|--:|"
 
 
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
+def write_copies(folder: Path, videos: list[yt8m.Video], count: int) -> list[str]:
+    """`count` shards in the 2018 release's layout, each with these videos under new ids."""
+    payloads = [yt8m.serialize_video(v._replace(id="#" * 8, release=2018)) for v in videos]
+    folder.mkdir()
+    for shard in range(count):
+        ids = (b"%05d%03d" % (shard, n) for n in range(len(videos)))
+        records = (p.replace(b"#" * 8, id, 1) for p, id in zip(payloads, ids, strict=True))
+        (folder / f"{shard:05}.tfrecord").write_bytes(b"".join(map(yt8m.wrap_record, records)))
+    return [str(path) for path in shards.find(folder)]
 
 
-def race(work: str, names: dict[str, str], files: list[str], rounds: int) -> None:
-    """The processes take turns, so that a busy minute slows them all. The first one is ours."""
-    rates: dict[str, list[float]] = {title: [] for title in names}
-    with ExitStack() as stack:
-        processes = {}
-        for title, name in names.items():
-            argv = [sys.executable, "-m", "experiments.contenders", name, *files]
-            env = os.environ | (RAISED if "thresholds" in title else {})
-            process = subprocess.Popen(
-                argv, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
+def frame_shards(args: argparse.Namespace, scratch: Path, count: int) -> list[str]:
+    """Some of --data, or synthetic shards of 256 videos as long as real ones."""
+    if args.data:
+        return [str(path) for path in shards.find(args.data)][:count]
+    data.synthesize(scratch, shards=1, videos=256, frames=range(160, 301))
+    videos = list(yt8m.read_videos(scratch / "train0000.tfrecord"))
+    return write_copies(scratch / "copies", videos, count)
+
+
+def read(args: argparse.Namespace, scratch: Path) -> None:
+    files = frame_shards(args, scratch, 20)
+    ours = Contender("our loader", "contenders.our_reader")
+    package = Contender("the `tfrecord` package", "contenders.package_reader")
+    tf_data = (
+        [Contender("`tf.data`", "tf_data.reader")] if importlib.util.find_spec("tensorflow") else []
+    )
+    indexing = Contender("our index, made once", "contenders.our_index")
+    print(RATES)
+    race("cropped, one core", [ours, *tf_data, package, indexing], 5, cores=1, files=files)
+    race("the same, cold cache", [ours, package, indexing], 3, cores=1, files=files, cold=True)
+    for kind, stride in ("cropped", 5), ("whole", 1):
+        for workers in 1, 2:
+            race(
+                f"{kind}, `--workers {workers}`",
+                [ours, package],
+                2,
+                files=files,
+                workers=workers,
+                stride=stride,
             )
-            processes[title] = stack.enter_context(process)
-        for _ in range(1 + rounds):  # the first round warms up
-            for title, process in processes.items():
-                assert process.stdin and process.stdout
-                process.stdin.write(b"\n")
-                rates[title].append(float(process.stdout.readline()))
-    ours = statistics.median(next(iter(rates.values()))[1:])
-    for title, (_, *timed) in rates.items():
-        rate, digits = statistics.median(timed), int(max(timed) < 200)
-        spread = f"{min(timed):,.{digits}f} to {max(timed):,.{digits}f}"
-        print_row(work, title, f"{rate:,.{digits}f}", spread, f"{ours / rate:.2f}")
-        work = ""
 
 
-def race_steps(precision: str, files: list[str], rounds: int) -> None:
-    names = {
-        "our `attention`": "attention",
-        "packed `nn.LSTM`": "packed",
-        "packed `nn.LSTM`, malloc thresholds raised": "packed",
-        "padded `nn.LSTM` (wrong going backward)": "padded",
-        "its matrix products alone": "products",
-        "our `layernorm`": "layernorm",
-    }
-    here = Machine(float32=precision == "float32")
-    work = f"model step, {here.device.type}, {str(here.dtype).removeprefix('torch.')}"
-    race(work, {title: f"{precision} {name}" for title, name in names.items()}, files, rounds)
+def step(args: argparse.Namespace, scratch: Path) -> None:
+    files = frame_shards(args, scratch, 1)
+    packed = Contender("packed `nn.LSTM`", "contenders.stock_passes", {"packed": True})
+    lstms = [
+        Contender("our `attention`", "contenders.our_passes", {"name": "attention"}),
+        packed,
+        packed._replace(title="the same, malloc thresholds raised", environment=RAISED),
+        packed._replace(title="padded `nn.LSTM` (wrong going backward)", options={"packed": False}),
+        Contender("its matrix products alone", "contenders.matrix_products"),
+        Contender("our `layernorm`", "contenders.our_passes", {"name": "layernorm"}),
+    ]
+    mlps = [
+        Contender("on means", "contenders.mlp_steps", {"on_means": True}),
+        Contender("on frames", "contenders.mlp_steps", {"on_means": False}),
+    ]
+    print(RATES)
+    race(f"BiLSTM, 2 × {args.hidden}", lstms, 2, files=files, hidden=args.hidden)
+    race("a step of `mlp`", mlps, 5, files=files)
 
 
-MODEL_SHARE = """
-import time
-began, inside = time.perf_counter(), []
-import train
-def timed(function):
-    def call(*args):
-        start = time.perf_counter()
-        result = function(*args)
-        result.sum().item()  # wait for a GPU
-        inside.append(time.perf_counter() - start)
-        return result
-    return call
-train.train_step, train.average_crops = timed(train.train_step), timed(train.average_crops)
-train.main()
-print(f"{sum(inside) / (time.perf_counter() - began):.0%} in the model")
-"""
+def score(_args: argparse.Namespace, _scratch: Path) -> None:
+    ours = Contender("our `gap.gap`", "contenders.scorer", {"heap": False})
+    heap = Contender("top 20s into a heap", "contenders.scorer", {"heap": True})
+    print(RATES)
+    race("GAP, 100,000 × 4716", [ours, heap], 2)
 
 
-def command(title: str, videos: int, *argv: object) -> None:
-    """One table row for one Python process, start-up included."""
+def job(args: argparse.Namespace, scratch: Path) -> None:
+    count, epochs = (48, 8) if torch.cuda.is_available() else (2, 1)
+    files = frame_shards(args, scratch, count)
+    ours = Contender("our `train.py`", "contenders.our_job")
+    plain = Contender("`tfrecord` + packed `nn.LSTM`", "contenders.plain_job")
+    print(RATES)
+    race(
+        f"training, 2 × {args.hidden}",
+        [ours, plain],
+        1,
+        files=files,
+        hidden=args.hidden,
+        epochs=epochs,
+    )
+
+
+def command(title: str, *argv: object) -> None:
+    """A row for one Python process, start-up included."""
     began = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, argv)], stdout=subprocess.PIPE, text=True)
-    last = "".join(list(process.stdout or [])[-1:]).strip()
+    scores = re.findall(r"GAP (\S+)", "".join(process.stdout or []))
     _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - began
     if status:
         sys.exit(f"{title} failed")
-    title += f" ({last})" * last.endswith("in the model")
-    amount, rate = (f"{videos:,}", f"{videos / seconds:,.0f}") if videos else ("", "")
-    print_row(title, amount, f"{seconds:.1f}", rate, f"{usage.ru_maxrss >> 10:,}")
-
-
-def count(files: list[str]) -> int:
-    return sum(1 for file in files for _ in yt8m.read_records(file))
-
-
-def write_means(folder: Path, shards: int) -> Iterator[str]:
-    """Video-level shards of 200 videos, all one record under new ids. Yields the ids."""
-    mean = np.random.default_rng(0).standard_normal((1, 1152), np.float32)
-    template = yt8m.Video("#" * 7, [1, 2, 3], mean[:, :1024], mean[:, 1024:], release=2018)
-    payload = yt8m.serialize_video(template)
-    folder.mkdir()
-    for shard in range(shards):
-        ids = [f"{shard:04}{n:03}" for n in range(200)]
-        records = (yt8m.wrap_record(payload.replace(b"#" * 7, id.encode())) for id in ids)
-        (folder / f"{shard:04}.tfrecord").write_bytes(b"".join(records))
-        yield from ids
-
-
-def time_frame_commands(files: list[str], paths: list[Path], scratch: Path) -> None:
-    fit = "-c", MODEL_SHARE, "--classes=3862", "--epochs=1", "--data"
-    run, one = scratch / "attention", files[:1]
-    command(
-        "`attention`, one epoch, validation and CSV files", count(files), *fit, *paths, "--out", run
+    seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss >> 10
+    print_row(
+        title, f"{seconds:.1f}", f"{megabytes:,}", f"{float(scores[-1]):.3f}" if scores else ""
     )
-    scored = [str(path) for path in paths if yt8m.split_of(path) in ("validate", "test")]
-    predict = "--data", *scored, "--predict", run, "--out", scratch / "predicted"
-    command("`--predict`, five crops", count(scored), "-c", MODEL_SHARE, *predict)
-    prototype = *one, "--model=prototype", "--out", scratch / "prototype"
-    command("`prototype`, one epoch", count(one), *fit, *prototype)
-    mlp = *files, "--model=mlp", "--out", scratch / "mlp"
-    command("`mlp` on frames, one epoch", count(files), *fit, *mlp)
-    command("`yt8m.py` on frames", count(files), "-m", "yt8m", *files)
 
 
-def time_video_commands(scratch: Path) -> None:
-    command("`train.py --help`", 0, "-m", "train", "--help")
-    for shards in 1, 350, 3500:
-        folder, file = scratch / f"means{shards}", scratch / "submission.csv"
-        ids = list(write_means(folder, shards))
-        pairs = " ".join(f"{n} {p:.9g}" for n, p in enumerate(np.random.default_rng(0).random(20)))
-        with file.open("w") as rows:
-            rows.write(",".join(gap.HEADER) + "\n")
-            rows.writelines(f"{id},{pairs}\n" for id in ids)
-        command(f"`yt8m.py`, video-level shards: {shards:,}", len(ids), "-m", "yt8m", folder)
-        command("`gap.py` on their submission", len(ids), "-m", "gap", file, "--data", folder)
-        load = f"import data; all(data.loader({str(folder)!r}, crop=False))"
-        command("`data.loader` on them, imported", len(ids), "-c", load)
-        variants = {"`mlp --hidden 16 --batch-size 512`": ["--hidden=16", "--batch-size=512"]}
-        if shards == 350:
-            variants |= {"`mlp`": [], "`mlp --head moe`": ["--head=moe"]}
-        for n, (title, extra) in enumerate(variants.items()):
-            argv = "--data", folder, "--epochs=1", *extra, "--out", scratch / f"run{shards}-{n}"
-            command(f"{title}, one epoch", len(ids), "-c", MODEL_SHARE, *argv)
+def result(args: argparse.Namespace, scratch: Path) -> None:
+    """From the command to a GAP, on real videos."""
+    print(TIMES)
+    for path, peer, trials in [
+        (args.means, "starter", ["--epochs 3", ""]),
+        (args.audioset, "kong", ["--hidden 128 --epochs 4"]),
+    ]:
+        for number, flags in enumerate(trials if path else []):
+            argv = "--data", path, *flags.split(), "--out", scratch / f"{peer}{number}"
+            command(f"`train.py {flags}`", "-m", "train", *argv)
+        if path:
+            command(
+                f"`experiments.baselines {peer}`",
+                "-m",
+                "experiments.baselines",
+                peer,
+                "--data",
+                path,
+            )
+
+
+def paper(args: argparse.Namespace, scratch: Path) -> None:
+    """The paper's model on real clips."""
+    if args.audioset:
+        print(TIMES)
+        argv = "--data", args.audioset, "--hidden", args.hidden, "--out", scratch / "run"
+        command(f"`attention --hidden {args.hidden}` on AudioSet", "-m", "train", *argv)
+
+
+def scale(_args: argparse.Namespace, scratch: Path) -> None:
+    """Each interface on few and on many video-level shards."""
+    mean = np.random.default_rng(0).standard_normal((1, 1152), np.float32)
+    videos = 60 * [yt8m.Video("", [1, 2, 3], mean[:, :1024], mean[:, 1024:])]
+    pairs = " ".join(f"{n} {p:.9g}" for n, p in enumerate(np.random.default_rng(0).random(20)))
+    print(TIMES)
+    command("`train.py --help`", "-m", "train", "--help")
+    for count in 1200, 12_000:
+        folder, file = scratch / str(count), scratch / "submission.csv"
+        write_copies(folder, videos, count)
+        rows = (f"{shard:05}{n:03},{pairs}\n" for shard in range(count) for n in range(60))
+        file.write_text(",".join(gap.SUBMISSION) + "\n" + "".join(rows))
+        load = f"import data; batches = data.loader({str(folder)!r}); "
+        small = "--hidden=16", "--batch-size=512", "--epochs=1"
+        training = "-m", "train", "--data", folder, *small, "--out", scratch / f"run{count}"
+        command(f"**{count:,} shards, {60 * count:,} videos:** indexing", "-c", load)
+        command("`data.loader`, one pass", "-c", load + "all(batches)")
+        command("`train.py --hidden 16 --batch-size 512 --epochs 1`", *training)
+        command("the same again, which only starts", *training)
+        command("`gap.py`", "-m", "gap", file, "--data", folder)
+
+
+SECTIONS = {f.__name__: f for f in (read, step, score, job, result, paper, scale)}
 
 
 def main() -> None:
-    sections = ["read", "mixed", "float32", "gap", "job", "frames", "videos"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=SECTIONS, default=["read", "step", "score", "result", "scale"]
+    )
     parser.add_argument("--data", nargs="+", help="frame-level 2018 shards; default: synthetic")
-    parser.add_argument("--only", nargs="+", choices=sections)
-    args, cuda = parser.parse_args(), torch.cuda.is_available()
-    only = args.only or [section for section in sections if section != "job" or cuda]
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        if not args.data:  # as long as real videos
-            data.synthesize(scratch / "frames", 200 if cuda else 10, 256, range(160, 301))
-        paths = yt8m.find_shards(args.data or scratch / "frames")
-        files = [str(path) for path in paths if yt8m.split_of(path) == "train"]
-
-        print("| work | who | videos/s | range | ours ÷ this |\n|---|---|--:|--:|--:|")
-        if "read" in only:
-            readers = {"our loader": "read ours", "the `tfrecord` package": "read tfrecord"}
-            if importlib.util.find_spec("tensorflow"):
-                readers["`tf.data`"] = "read tf.data"
-            race("shards to batches, one core", readers, files[:20], rounds=5)
-        if "mixed" in only and Machine().dtype != torch.float32:
-            race_steps("mixed", files[:1], rounds=5)
-        if "float32" in only:
-            race_steps("float32", files[:1], rounds=3)
-        if "gap" in only:
-            scorers = {"our `gap.gap`": "gap ours", "top 20s into a heap": "gap heap"}
-            race("GAP, 100,000 × 4716", scorers, [], rounds=3)
-        if "job" in only:
-            jobs = {"our `train.py`": "job ours", "`tfrecord` + packed `nn.LSTM`": "job plain"}
-            race("three epochs", jobs, files, rounds=1)
-
-        if "frames" in only or "videos" in only:
-            print("\n| command | videos | seconds | videos/s | peak MB |\n|---|--:|--:|--:|--:|")
-        if "frames" in only:
-            time_frame_commands(files, paths, scratch)
-        if "videos" in only:
-            time_video_commands(scratch)
+    parser.add_argument("--means", help="real video-level shards, for `result`")
+    parser.add_argument("--audioset", help="AudioSet's folder, for `result` and `paper`")
+    parser.add_argument("--hidden", type=int, default=1024)
+    args = parser.parse_args()
+    for name in args.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CACHE_HOME"] = scratch  # an index of its own, which starts empty
+            SECTIONS[name](args, Path(scratch))
+            print()
 
 
 if __name__ == "__main__":

@@ -1,172 +1,210 @@
-"""Us and our peers, for benchmark.py. Each runs in its own process and times one round at a time.
-
-Imports are local because TensorFlow and the tfrecord package cannot share a process.
-"""
+"""Us and our peers in PyTorch, for benchmark.py."""
 
 import heapq
 import os
 import random
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from tfrecord.iterator_utils import shuffle_iterator
+from tfrecord.torch.dataset import TFRecordDataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-BATCH, BUFFER, CLASSES = 128, 1024, 3862
-Round = Callable[[], int]  # does some work, and returns the number of videos
+import data
+import gap
+import index
+import models
+import train
+from experiments.race import Round
+from flags import Recipe
+from machine import Machine
 
+BATCH, CLASSES = 128, 3862
 
-# Shards to shuffled, cropped, padded uint8 batches, on one core.
-
-
-def our_reader(files: list[str]) -> Round:
-    import data
-
-    return lambda: sum(len(batch.ids) for batch in data.loader(files, BATCH, classes=CLASSES))
-
-
-def tf_data_reader(files: list[str]) -> Round:
-    """Crops before it decodes, and pads and builds labels a batch at a time."""
-    import tensorflow as tf
-
-    context = {"id": tf.io.FixedLenFeature([], tf.string), "labels": tf.io.VarLenFeature(tf.int64)}
-    lists = {name: tf.io.FixedLenSequenceFeature([], tf.string) for name in ("rgb", "audio")}
-
-    def crop(record: Any) -> Any:
-        about, frames = tf.io.parse_single_sequence_example(record, context, lists)
-        start = tf.random.uniform([], 0, 5, tf.int32)
-        kept = tf.concat([tf.io.decode_raw(frames[name][start::5], tf.uint8) for name in lists], 1)
-        return about["id"], kept, tf.shape(kept)[0], about["labels"].values + 1  # 0 will be padding
-
-    def multi_hot(ids: Any, frames: Any, lengths: Any, labels: Any) -> Any:
-        marks = tf.math.bincount(labels, minlength=CLASSES + 1, axis=-1, binary_output=True)
-        return ids, frames, lengths, marks[:, 1:]
-
-    clips = tf.data.TFRecordDataset(files).map(crop).shuffle(BUFFER)
-    batches = clips.padded_batch(BATCH, ([], [None, 1152], [], [None])).map(multi_hot)
-    return lambda: sum(len(batch[0]) for batch in batches)
+# Shards to shuffled, padded batches of bytes.
 
 
-def tfrecord_batches(files: list[str], workers: int = 0, pin: bool = False) -> Any:
+def our_reader(files: list[str], workers: int = 0, stride: int = 5, cold: bool = False) -> Round:
+    """As in training: the index is made once, and the workers live on."""
+    videos = index.build(list(map(Path, files)))
+    loader = data.Loader(data.Videos(videos, CLASSES, stride), BATCH, workers)
+
+    def epoch() -> int:
+        evict(files if cold else [])
+        plan = data.plan_epoch(videos, seed=random.getrandbits(31), epoch=0)
+        return sum(count for count, _ in loader.read(plan))
+
+    return epoch
+
+
+def our_index(files: list[str], cold: bool = False) -> Round:
+    def scan() -> int:
+        evict(files if cold else [])
+        return sum(len(index.scan(Path(file))) for file in files)
+
+    return scan
+
+
+def evict(files: list[str]) -> None:
+    """Drop files from the page cache."""
+    for name in files:
+        with open(name, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class PackageShards(IterableDataset[Any]):
     """The tfrecord package's dataset, which checks no CRC. Each worker gets its own shards."""
-    import torch
-    from tfrecord.iterator_utils import shuffle_iterator
-    from tfrecord.torch.dataset import TFRecordDataset
 
-    def crop(record: Any) -> Any:
-        (about, lists), start = record, random.randrange(5)
-        parts = [
-            np.frombuffer(b"".join(lists[name][start::5]), np.uint8).reshape(-1, width)
-            for name, width in (("rgb", 1024), ("audio", 128))
-        ]
-        return torch.from_numpy(np.concatenate(parts, 1)), about["labels"]
+    def __init__(self, files: list[str], stride: int) -> None:
+        self.files, self.stride = files, stride
 
-    def collate(clips: list[Any]) -> Any:
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        keys = {"description": ["id", "labels"], "sequence_description": ["rgb", "audio"]}
+        ours = self.files[info.id :: info.num_workers] if info else self.files
+        shards = (TFRecordDataset(file, None, transform=self.crop, **keys) for file in ours)
+        return shuffle_iterator((clip for shard in shards for clip in shard), 512)
+
+    def crop(self, record: Any) -> tuple[Tensor, np.ndarray]:
+        about, lists = record
+        kept = slice(random.randrange(self.stride), None, self.stride)
+        rgb = np.frombuffer(b"".join(lists["rgb"][kept]), np.uint8).reshape(-1, 1024)
+        audio = np.frombuffer(b"".join(lists["audio"][kept]), np.uint8).reshape(-1, 128)
+        return torch.from_numpy(np.hstack([rgb, audio])), about["labels"]
+
+
+def package_batches(
+    files: list[str], workers: int, stride: int = 5, pin_memory: bool = False
+) -> Any:
+    def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
         frames, labels = [clip[0] for clip in clips], np.zeros((len(clips), CLASSES), bool)
         for row, clip in enumerate(clips):
             labels[row, clip[1]] = True
-        padded = torch.nn.utils.rnn.pad_sequence(frames, batch_first=True)
+        padded = nn.utils.rnn.pad_sequence(frames, batch_first=True)
         return padded, torch.tensor([len(f) for f in frames]), torch.from_numpy(labels)
 
-    class Shards(torch.utils.data.IterableDataset[Any]):
-        def __iter__(self) -> Iterator[Any]:
-            info = torch.utils.data.get_worker_info()
-            keys = {"description": ["id", "labels"], "sequence_description": ["rgb", "audio"]}
-            ours = files[info.id :: info.num_workers] if info else files
-            shards = (TFRecordDataset(file, None, transform=crop, **keys) for file in ours)
-            return shuffle_iterator((clip for shard in shards for clip in shard), BUFFER)
-
-    options: dict[str, Any] = {"num_workers": workers, "collate_fn": collate, "pin_memory": pin}
-    return torch.utils.data.DataLoader(Shards(), BATCH, **options)
+    return DataLoader(
+        PackageShards(files, stride),
+        BATCH,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        collate_fn=collate,
+        pin_memory=pin_memory,
+    )
 
 
-def tfrecord_reader(files: list[str]) -> Round:
-    return lambda: sum(len(batch[0]) for batch in tfrecord_batches(files))
+def package_reader(
+    files: list[str], workers: int = 0, stride: int = 5, cold: bool = False
+) -> Round:
+    batches = package_batches(files, workers, stride)
+
+    def epoch() -> int:
+        evict(files if cold else [])
+        return sum(len(batch[0]) for batch in batches)
+
+    return epoch
 
 
-# The model at full size, forward and backward.
+# The model, forward and backward, with training's own loss.
 
 
-def stock_model(packed: bool) -> Any:
+class Stock(nn.Module):
     """nn.LSTM with its final states for a descriptor, which costs less than three points."""
-    import torch
-    from torch import nn
 
-    class Stock(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.lstm = nn.LSTM(1152, 1024, 2, batch_first=True, bidirectional=True)
-            self.head = nn.Linear(2048, CLASSES)
+    def __init__(self, hidden: int, packed: bool) -> None:
+        super().__init__()
+        self.packed = packed
+        self.lstm = nn.LSTM(1152, hidden, 2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * hidden, CLASSES)
 
-        def forward(self, frames: Any, lengths: Any) -> Any:
-            x: Any = nn.functional.normalize(frames * (4 / 255) + (4 / 512 - 2), dim=2)
-            if torch.is_autocast_enabled(x.device.type):
-                x = x.to(torch.get_autocast_dtype(x.device.type))
-            if packed:
-                x = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
-            return self.head(torch.cat(list(self.lstm(x)[1][0][-2:]), 1)).float()
-
-    return Stock()
+    def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
+        x: Any = nn.functional.normalize(frames * (4 / 255) + (4 / 512 - 2), dim=2)
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if self.packed:
+            x = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        _, (final, _) = self.lstm(x)
+        return self.head(torch.cat([final[-2], final[-1]], 1)).float()
 
 
-def matrix_products(lengths: Any, here: Any) -> Callable[[], None]:
-    """Only the products that a 2 x 1024 BiLSTM needs, without padding, into ready memory."""
-    import torch
+def repeated(work: Callable[[], None], machine: Machine, on_a_cpu: int = 1) -> Round:
+    def steps() -> int:
+        repeats = 20 if machine.cuda else on_a_cpu
+        for _ in range(repeats):
+            work()
+        if machine.cuda:
+            torch.cuda.synchronize()
+        return repeats * BATCH
 
+    return steps
+
+
+def passes(model: nn.Module, files: list[str]) -> Round:
+    machine, batch = Machine(), next(data.loader(files, BATCH, classes=CLASSES, seed=0))
+    frames, labels = machine.move(batch.frames), machine.move(batch.labels)
+    model.to(machine.device)
+
+    def forward_and_backward() -> None:
+        with machine.autocast():
+            logits = model(frames, batch.lengths)
+        (train.cross_entropy(logits, labels) / BATCH).backward()
+        model.zero_grad()
+
+    return repeated(forward_and_backward, machine)
+
+
+def our_passes(files: list[str], hidden: int, name: str) -> Round:
+    return passes(models.build(name, CLASSES, hidden=hidden), files)
+
+
+def stock_passes(files: list[str], hidden: int, packed: bool) -> Round:
+    return passes(Stock(hidden, packed), files)
+
+
+def matrix_products(files: list[str], hidden: int) -> Round:
+    """Only the products that a two-layer BiLSTM needs, without padding, into ready memory."""
+    machine, lengths = Machine(), next(data.loader(files, BATCH, classes=CLASSES, seed=0)).lengths
     sizes, N = [int((lengths > t).sum()) for t in range(lengths.max())], int(lengths.sum())
-    new = partial(torch.randn, dtype=here.dtype, device=here.device)
-    gates, h, U, products = new(N, 4096), new(N, 1024), new(4096, 1024), []
-    for width in 1152, 2048:
-        x, W = new(N, width), new(4096, width)
-        products += [(x, W.T), (gates.T, x), (gates.T, h)] + [(gates, W)] * (width == 2048)
+    new = partial(torch.randn, dtype=machine.dtype, device=machine.device)
+    gates, h, U, products = new(N, 4 * hidden), new(N, hidden), new(4 * hidden, hidden), []
+    for width in 1152, 2 * hidden:
+        x, W = new(N, width), new(4 * hidden, width)
+        products += [(x, W.T), (gates.T, x), (gates.T, h)]
         products += [pair for n in sizes for pair in ((h[:n], U.T), (gates[:n], U))]
+    products.append((gates, W))  # only the second layer's input needs a gradient
     outputs = [a @ b for a, b in products]
 
     def multiply() -> None:
         for (a, b), out in 2 * list(zip(products, outputs, strict=True)):  # both directions
             torch.mm(a, b, out=out)
 
-    return multiply
+    return repeated(multiply, machine)
 
 
-def step(name: str, float32: bool, files: list[str]) -> Round:
-    import torch
+def mlp_steps(files: list[str], on_means: bool) -> Round:
+    """Whole training steps, Adam included."""
+    machine, batch = Machine(), next(data.loader(files, BATCH, crop=False, classes=CLASSES, seed=0))
+    frames, lengths, labels = machine.move(batch.frames), batch.lengths, machine.move(batch.labels)
+    if on_means:
+        frames, lengths = models.mean_frame(frames, lengths)[:, None], torch.ones_like(lengths)
+    model = models.build("mlp", CLASSES).to(machine.device)
+    optimizer = train.adam(model, Recipe(1, BATCH, lr=1e-3, head_rate=1, weight_decay=0))
+    scaler = torch.amp.GradScaler(enabled=machine.cuda)
 
-    import data
-    import models
-    from machine import Machine
+    def step() -> None:
+        with machine.autocast():
+            logits = model(frames, lengths)
+        loss = train.cross_entropy(logits, labels) / BATCH
+        train.train_step(loss, model, optimizer, scaler, lr=1e-5, clip=1)
 
-    here, batches = Machine(float32=float32), data.loader(files, BATCH, classes=CLASSES, seed=0)
-    batch = next(batches)
-    frames, labels = batch.frames.to(here.device), batch.labels.to(here.device).float()
-
-    def forward_and_backward() -> None:
-        with here.autocast():
-            logits = model(frames, batch.lengths)
-        torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
-        model.zero_grad()
-
-    work: Callable[[], None] = forward_and_backward
-    if name == "products":
-        work = matrix_products(batch.lengths, here)
-    elif name in models.MODELS:
-        model = models.build(name, CLASSES).to(here.device)
-    else:
-        model = stock_model(name == "packed").to(here.device)
-
-    def steps() -> int:
-        repeats = 20 if here.cuda else 1
-        for _ in range(repeats):
-            work()
-        if here.cuda:
-            torch.cuda.synchronize()
-        return repeats * BATCH
-
-    return steps
+    return repeated(step, machine, on_a_cpu=10)
 
 
 # GAP over 100,000 videos and 4716 classes.
@@ -186,86 +224,54 @@ def heap_gap(scores: np.ndarray, labels: np.ndarray) -> float:
     return total / np.count_nonzero(labels)
 
 
-def scorer(ours: bool, _files: list[str]) -> Round:
-    import gap
-
+def scorer(heap: bool) -> Round:
     rng, N = np.random.default_rng(0), 100_000
     scores, labels = rng.random((N, 4716), np.float32), np.zeros((N, 4716), bool)
     true = np.arange(N)[:, None], rng.integers(4716, size=(N, 3))
     labels[true], scores[true] = True, rng.uniform(0.99, 1.01, (N, 3))
-    return lambda: N * ((gap.gap if ours else heap_gap)(scores, labels) > 0)
+    return lambda: N * ((heap_gap if heap else gap.gap)(scores, labels) > 0)
 
 
 # Whole training jobs, from building the model to saving it.
 
-EPOCHS = 3
 
-
-def our_job(files: list[str]) -> Round:
-    import runs
-    import train
+def our_job(files: list[str], hidden: int, epochs: int) -> Round:
+    videos = len(index.build(list(map(Path, files))))
+    flags = [
+        f"--classes={CLASSES}",
+        f"--hidden={hidden}",
+        f"--epochs={epochs}",
+        f"--batch-size={BATCH}",
+    ]
 
     def job() -> int:
         with tempfile.TemporaryDirectory() as out:
-            train.main(
-                ["--data", *files, f"--classes={CLASSES}", f"--epochs={EPOCHS}", "--out", out]
-            )
-            return int(runs.read_checkpoint(Path(out))["progress"]["videos"])
+            train.main(["--train", *files, *flags, "--out", out])
+        return epochs * videos
 
     return job
 
 
-def plain_job(files: list[str]) -> Round:
-    import torch
-
-    from machine import Machine
-
+def plain_job(files: list[str], hidden: int, epochs: int) -> Round:
     def job() -> int:
-        here, videos = Machine(), 0
-        model = stock_model(packed=True).to(here.device)
+        machine, videos = Machine(), 0
+        model = Stock(hidden, packed=True).to(machine.device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        scaler = torch.amp.GradScaler(enabled=here.cuda)
-        for _ in range(EPOCHS):
-            for frames, lengths, labels in tfrecord_batches(files, here.workers, here.cuda):
-                with here.autocast():
-                    logits = model(frames.to(here.device, non_blocking=True), lengths)
-                truth = labels.to(here.device, non_blocking=True).float()
-                loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, truth)
-                scaler.scale(loss * CLASSES).backward()
+        scaler = torch.amp.GradScaler(enabled=machine.cuda)
+        batches = package_batches(files, **machine.reading)
+        for _ in range(epochs):
+            for frames, lengths, labels in batches:
+                with machine.autocast():
+                    logits = model(machine.move(frames), lengths)
+                scaler.scale(train.cross_entropy(logits, machine.move(labels)) / BATCH).backward()
                 scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()
                 videos += len(frames)
-            with tempfile.TemporaryFile() as file:
-                torch.save([model.state_dict(), optimizer.state_dict()], file)
+        with tempfile.TemporaryFile() as file:
+            torch.save([model.state_dict(), optimizer.state_dict()], file)
         return videos
 
     return job
-
-
-CONTENDERS: dict[str, Callable[[list[str]], Round]] = {
-    "read ours": our_reader,
-    "read tf.data": tf_data_reader,
-    "read tfrecord": tfrecord_reader,
-    "gap ours": partial(scorer, True),
-    "gap heap": partial(scorer, False),
-    "job ours": our_job,
-    "job plain": plain_job,
-}
-CONTENDERS |= {
-    f"{precision} {name}": partial(step, name, precision == "float32")
-    for precision in ("mixed", "float32")
-    for name in ("attention", "layernorm", "packed", "padded", "products")
-}
-
-if __name__ == "__main__":
-    name, *files = sys.argv[1:]
-    if name.startswith("read"):
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    answers, sys.stdout = sys.stdout, sys.stderr
-    one_round = CONTENDERS[name](files)
-    for _ in sys.stdin:  # a line asks for a round
-        began = time.perf_counter()
-        print(one_round() / (time.perf_counter() - began), file=answers, flush=True)

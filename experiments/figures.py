@@ -32,10 +32,10 @@ def arrow(ax: Any, start: tuple[float, float], end: tuple[float, float], color: 
     ax.annotate("", end, start, arrowprops=style, zorder=1)
 
 
-def draw_stack(ax: Any, title: str, colors: list[str], thirds: list[int], pool: str) -> None:
+def draw_stack(ax: Any, title: str, colors: list[str], points: int, pool: str) -> None:
     """Two layers over seven frames. The model's own function says which outputs are pooled."""
     T = 7
-    pooled = models.pooling_frames(torch.tensor([T]), thirds)[0].T.tolist()
+    pooled = models.pooling_frames(torch.tensor([T]), points)[0].T.tolist()
     for t in range(T):
         box(ax, t, 0, f"x{t + 1}", "black")
     for (d, color), layer, t in itertools.product(enumerate(colors), (1, 2), range(T)):
@@ -60,16 +60,16 @@ def draw_stack(ax: Any, title: str, colors: list[str], thirds: list[int], pool: 
 def method(_: argparse.Namespace) -> None:
     _figure, axes = plt.subplot_mosaic("cc;12", figsize=(11, 6), height_ratios=[1, 4.5])
     frames = torch.arange(35)[None]
-    kept = data.fixed_crop(frames, torch.tensor([35]), start=2)[0][0].tolist()
+    kept = data.fixed_crop(frames, torch.tensor([35]), start=2, stride=5)[0][0].tolist()
     for t in range(35):
         box(axes["c"], t, 1, f"{t:02}", "black" if t in kept else GREY, t in kept)
     for n, t in enumerate(kept, 1):
         axes["c"].text(t, 0.2, f"x{n}", ha="center")
     title = "Section 4.2: one frame in five, from a random start (here 2)"
     axes["c"].set(title=title, xlim=(-1, 35), ylim=(0, 1.6))
-    draw_stack(axes["1"], "Figure 1: stacked LSTM, last output", [BLUE], [3], "descriptor")
+    draw_stack(axes["1"], "Figure 1: stacked LSTM, last output", [BLUE], 1, "descriptor")
     title, pool = "Figure 2: BiLSTM, three-point pooling", "mean of each direction's three, joined"
-    draw_stack(axes["2"], title, [BLUE, ORANGE], [1, 2, 3], pool)
+    draw_stack(axes["2"], title, [BLUE, ORANGE], 3, pool)
     for ax in axes.values():
         ax.axis("off")
 
@@ -93,8 +93,9 @@ def sensitivity(args: argparse.Namespace) -> None:
     times = np.linspace(0, 1, 50)
     for run in args.runs:
         model, shares = runs.load_model(run), []
-        crop, classes = model.settings.crop, model.settings.classes
-        for batch in itertools.islice(data.loader(args.data, 64, crop, 0, classes, seed=0), 16):
+        stride, classes = model.settings.crop_stride, model.settings.classes
+        batches = data.loader(args.data, 64, classes=classes, seed=0, stride=stride)
+        for batch in itertools.islice(batches, 16):
             frames = models.dequantize(batch.frames).requires_grad_()
             true_logits = model(frames, batch.lengths)[batch.labels]
             (gradient,) = torch.autograd.grad(true_logits.sum(), frames)
