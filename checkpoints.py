@@ -88,13 +88,15 @@ def from_format_1(old: Saved) -> Saved:
     not_given = {name: None for name, value in defaults.items() if identity[name] == value}
     release, size = old["release"], old["settings"]["classes"]
     relabelled = release and size < CLASSES[release]
+    adopted = (release, None) if identity["init"] else (release,)
     trained_on = identity["train shards"] + identity["inherited shards"]
     kept = {name: progress[name] for name in ("epoch", "step", "videos", "seconds", "log")}
     return old | {
         "identity": identity | added | not_given | {"head_rate": None},
         "settings": old["settings"] | added,
         "recipe": old["recipe"] | {"head_rate": 1.0},
-        "vocabulary": (None if relabelled else release, size, (release, None)),
+        "vocabulary": (None if relabelled else release, size, adopted),
+        "shards": [int(key[-8:], 16) for key in identity["validate shards"]],
         "seen videos": torch.zeros(0, dtype=torch.int64),
         "seen shards": [int(key[-8:], 16) for key in trained_on],
         "progress": kept,  # with no position: an epoch that was begun starts again

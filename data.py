@@ -3,12 +3,14 @@
 import atexit
 import math
 import os
+import random
 import signal
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,13 +32,16 @@ from yt8m import AUDIO, RGB, Video
 
 
 def random_crops(T: int, draw: int, stride: int, count: int = 1) -> list[slice]:
-    """`count` crops of T frames. The random number `draw` picks the first start; others follow."""
+    """`count` crops of T frames. The random number `draw` picks the first start; others follow.
+
+    For T = 12 and draw = 3, the crop is frames 3 and 8.
+    """
     starts = min(stride, T)  # never past the last frame
     return [slice((draw + k) % starts, T, stride) for k in range(count)]
 
 
 def fixed_crop(frames: Tensor, lengths: Tensor, start: int, stride: int) -> tuple[Tensor, Tensor]:
-    """The same crop of a padded batch, to predict. A video that ends before it gets length 0."""
+    """The same crop of a padded batch, to predict. A length is 0 if it ends before `start`."""
     return frames[:, start::stride], (lengths - start + stride - 1) // stride
 
 
@@ -93,7 +98,7 @@ class Videos(Dataset[Batch | InputError]):
             random_crops(T, draw, self.stride, self.crops)
             for T, draw in zip(whole, draws, strict=True)
         ]
-        lengths = [len(range(crop.stop)[crop]) for its_crops in crops for crop in its_crops]
+        lengths = [len(range(crop.start, crop.stop, crop.step)) for crop in chain(*crops)]
         dtype = np.uint8 if self.index.shards[0].level == "frame-level" else np.float32
         frames = np.empty((len(lengths), max(lengths), RGB + AUDIO), dtype)
         labels = np.zeros((len(lengths), self.classes), bool)
@@ -108,6 +113,9 @@ class Videos(Dataset[Batch | InputError]):
                     labels[row, label] = True
                 ids.append(video.id)
         return Batch(ids, torch.from_numpy(frames), torch.tensor(lengths), torch.from_numpy(labels))
+
+
+USUAL_FRAMES = 400  # above the 300 of the dataset's longest videos
 
 
 class Loader:
@@ -152,7 +160,7 @@ class Loader:
         while start < len(plan):
             longest = np.maximum.accumulate(lengths[start : start + self.step_size])
             padded = longest * np.arange(1, len(longest) + 1)  # frames, after each further video
-            count = max(self.world, np.count_nonzero(padded <= 400 * self.step_size))
+            count = max(self.world, int((padded <= USUAL_FRAMES * self.step_size).sum()))
             yield plan[start : start + count]
             start += count
 
@@ -171,14 +179,14 @@ def loader(
     seed: int | None = None,
     stride: int = Settings.stride,
 ) -> Iterator[Batch]:
-    """One shuffled pass over some shards. Without a seed, each call has new crops and order."""
+    """For use from Python: one shuffled pass over some shards. Without a seed, each is new."""
     found = index.build(list(shards.find(files)))
     splits.check_alike(found.shards)
     release = next((shard.release for shard in found.shards if shard.release), 2017)
     classes = classes or yt8m.CLASSES[release]
     vocabulary.check_range(found, classes)
     videos = Videos(found, classes, stride if crop else 1)
-    plan = plan_epoch(found, np.random.default_rng().integers(2**31) if seed is None else seed, 0)
+    plan = plan_epoch(found, random.getrandbits(31) if seed is None else seed, 0)
     return (batch for _, batch in Loader(videos, batch_size, workers).read(plan))
 
 
@@ -223,7 +231,7 @@ def synthesize(
 # Looking after the worker processes.
 
 
-def hand_over(batch: Batch | InputError) -> Batch | InputError:
+def hand_over(batch: Any) -> Any:
     """A worker's batch goes to shared memory. Left to its queue, a failure would hang the run."""
     if get_worker_info() and isinstance(batch, Batch):
         try:

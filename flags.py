@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 import models
 import yt8m
+from plumbing import Parser
 
 SPLITS = "train", "validate", "test"
 
@@ -110,7 +111,7 @@ FIELDS = {  # name: (help, the type of a number)
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         description="Train, validate, ensemble and submit on YouTube-8M (Zou et al., 2017).",
         allow_abbrev=False,
     )

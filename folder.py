@@ -4,14 +4,14 @@ import hashlib
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from index import Index, fingerprint
-from plumbing import SUBMISSION, InputError, from_cell, read_table, replacing
+from plumbing import SUBMISSION, InputError, read_table, replacing
 
 LEDGER = "ledger.sqlite"
 
@@ -27,7 +27,7 @@ class Folder:
             self.ledger = sqlite3.connect(path / LEDGER, timeout=0, isolation_level=None)
             self.ledger.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE;"
-                "CREATE TABLE IF NOT EXISTS written (digest PRIMARY KEY); COMMIT"
+                "CREATE TABLE IF NOT EXISTS written (digest PRIMARY KEY, videos); COMMIT"
             )
         except OSError as error:
             raise InputError(
@@ -45,40 +45,60 @@ class Folder:
     def close(self) -> None:
         self.ledger.close()
 
-    def record(self, file: Path) -> None:
+    def ask(self, sql: str, *values: object) -> Any:
         try:
-            self.ledger.execute("INSERT OR IGNORE INTO written VALUES (?)", [digest(file)])
+            return self.ledger.execute(sql, values).fetchone()
         except sqlite3.Error as error:
             raise InputError(f"{self.path / LEDGER}: {error}; check its drive") from None
+
+    def record(self, file: Path, videos: np.ndarray | None = None) -> None:
+        known = b"" if videos is None else videos.tobytes()
+        self.ask("INSERT OR IGNORE INTO written VALUES (?, ?)", digest(file), known)
+
+    def adopt(self, log_header: str) -> None:
+        """On first meeting a run from before the ledger, enter the files that look like its own."""
+        if self.ask("SELECT 1 FROM written"):
+            return
+        for name in "validate.csv", "test.csv":
+            with suppress(InputError, OSError):
+                rows = read_table(self.path / name, SUBMISSION)
+                self.record(
+                    self.path / name, np.array([fingerprint(id.encode()) for _, id, _ in rows])
+                )
+        log = self.path / "log.csv"
+        if log.exists() and log.read_bytes().startswith(log_header.encode()):
+            self.record(log)
 
     def check(self, name: str, videos: Index | None = None) -> None:
         """Refuse to replace another's file, or a submission with a video not among `videos`."""
         file = self.path / name
         if not file.exists():
             return
-        if not self.ledger.execute(
-            "SELECT 1 FROM written WHERE digest = ?", [digest(file)]
-        ).fetchone():
+        if not (entry := self.ask("SELECT videos FROM written WHERE digest = ?", digest(file))):
             raise InputError(
                 f"{file}: we did not write this, or it has been changed, and it would be lost; "
                 "move it away, or use another --out"
             )
-        if videos:
-            ids = [fingerprint(from_cell(id).encode()) for _, id, _ in read_table(file, SUBMISSION)]
-            if not np.isin(ids, videos.rows["id"]).all():
-                raise InputError(
-                    f"{file}: holds other videos' predictions, which would be lost; "
-                    "move it away, or use --predict with another --out"
-                )
+        theirs = np.frombuffer(entry[0], np.int64)
+        if videos and not np.isin(theirs, np.append(marks(videos), videos.rows["id"])).all():
+            raise InputError(
+                f"{file}: holds other videos' predictions, which would be lost; "
+                "move it away, or use --predict with another --out"
+            )
 
     @contextmanager
-    def open(self, name: str) -> Iterator[IO[str]]:
+    def open(self, name: str, videos: Index | None = None) -> Iterator[IO[str]]:
         """The new file enters the ledger before it replaces the old, so a crash harms neither."""
         with replacing(self.path / name) as file:
             yield file
             file.flush()
             self.check(name)
-            self.record(Path(file.name))
+            self.record(Path(file.name), marks(videos) if videos else None)
+
+
+def marks(videos: Index) -> np.ndarray:
+    """One number for each video, from both its id and its features."""
+    return videos.rows["id"] ^ videos.rows["features"]
 
 
 def digest(file: Path) -> str:

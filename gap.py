@@ -3,7 +3,6 @@
 `python gap.py FILE.csv --data PATH...` scores anyone's submission.
 """
 
-import argparse
 import csv
 import itertools
 import math
@@ -20,7 +19,16 @@ import splits
 import yt8m
 from index import Index
 from machine import say
-from plumbing import SUBMISSION, AnyPath, InputError, clean_exit, from_cell, read_table, to_cell
+from plumbing import (
+    SUBMISSION,
+    AnyPath,
+    InputError,
+    Parser,
+    clean_exit,
+    from_cell,
+    read_table,
+    to_cell,
+)
 
 TOP = 20  # predictions that count for each video
 Array = ArrayLike | Tensor
@@ -30,10 +38,10 @@ def gap(scores: Array, labels: Array, top: int = TOP) -> float:
     """Global average precision of (N, classes) scores against 0/1 labels.
 
     Take each video's `top` best predictions, and rank those of all the videos together.
-    Labels that are in no video's best count as missed.
+    A true label outside its video's best counts as missed.
     """
     kept = best(scores, labels, top)
-    return average_precision(kept.scores, kept.hits, positives=len(kept.truths))
+    return average_precision(kept.scores, kept.hits, positives=len(kept.true_labels))
 
 
 def average_precision(scores: ArrayLike, hits: ArrayLike, positives: int) -> float:
@@ -52,16 +60,16 @@ def by_score(scores: np.ndarray, hits: np.ndarray) -> np.ndarray:
 class Predictions(NamedTuple):
     """All that the scores and the submission need to know of N videos."""
 
-    labels: np.ndarray  # (N, 20), best first
+    predicted: np.ndarray  # (N, 20) labels, best first
     scores: np.ndarray  # (N, 20)
     hits: np.ndarray  # (N, 20) bool: whether that label is true
-    truths: np.ndarray  # the true labels of all the videos, end to end
+    true_labels: np.ndarray  # of all the videos, end to end
     counts: np.ndarray  # (N,) how many of them each video has
     hit_at_one: np.ndarray  # (N,) bool: whether its best prediction is true
     perr: np.ndarray  # (N,) precision among its n best, n being its count
 
     def gap(self) -> float:
-        return average_precision(self.scores, self.hits, positives=len(self.truths))
+        return average_precision(self.scores, self.hits, positives=len(self.true_labels))
 
     def summary(self) -> str:
         hit, perr = self.hit_at_one.mean(), self.perr.mean()
@@ -72,7 +80,7 @@ def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
     """Each video's `top` best predictions, chosen blind to the truth and then marked against it."""
     scores, labels = as_tensors(scores, labels)
     truth = labels.numpy(force=True).astype(bool, copy=False)
-    videos, truths = np.divmod(np.flatnonzero(truth), truth.shape[1])
+    videos, true_labels = np.divmod(np.flatnonzero(truth), truth.shape[1])  # a faster nonzero()
     counts = np.bincount(videos, minlength=len(truth))
 
     depth = min(max(top, counts.max()), truth.shape[1])  # PERR may look beyond `top`
@@ -81,11 +89,15 @@ def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
     hits = np.take_along_axis(truth, chosen, axis=1)
     hits &= confidence > -np.inf  # which stands for "not predicted"
 
-    ranked = by_score(confidence, hits)
-    among_n_best = np.arange(depth) < counts[:, None]
-    perr = (ranked & among_n_best).sum(1) / counts.clip(min=1)
     kept = chosen[:, :top].astype(np.int32), confidence[:, :top].copy(), hits[:, :top]
-    return Predictions(*kept, truths, counts, hit_at_one=ranked[:, 0].copy(), perr=perr)
+    return Predictions(*kept, true_labels, counts, *hit_and_perr(confidence, hits, counts))
+
+
+def hit_and_perr(scores: np.ndarray, hits: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    """The starter code's two other scores, which rank each video by itself."""
+    ranked = by_score(scores, hits)
+    among_n_best = np.arange(ranked.shape[1]) < counts[:, None]
+    return [ranked[:, 0].copy(), (ranked & among_n_best).sum(1) / counts.clip(min=1)]
 
 
 def join(parts: Iterable[Predictions]) -> Predictions:
@@ -94,10 +106,12 @@ def join(parts: Iterable[Predictions]) -> Predictions:
 
 def write_submission(file: IO[str], ids: list[str], predictions: Predictions) -> None:
     """Kaggle's format: a row for each video, such as `abcd,12 0.98 7 0.41`."""
-    layout = " ".join(["%d %.9g"] * predictions.labels.shape[1])  # nine digits pin down a float32
+    layout = " ".join(
+        ["%d %.9g"] * predictions.predicted.shape[1]
+    )  # nine digits pin down a float32
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(SUBMISSION)
-    for id, labels, scores in zip(ids, predictions.labels, predictions.scores, strict=True):
+    for id, labels, scores in zip(ids, predictions.predicted, predictions.scores, strict=True):
         pairs = [0] * (2 * len(labels))
         pairs[::2], pairs[1::2] = labels.tolist(), scores.tolist()
         writer.writerow([to_cell(id), layout % tuple(pairs)])
@@ -108,7 +122,7 @@ def write_submission(file: IO[str], ids: list[str], predictions: Predictions) ->
 
 def frequency_gap(predictions: Predictions) -> float:
     """The GAP of knowing nothing but these videos' commonest labels, and giving those to all."""
-    truths, N = predictions.truths, len(predictions.counts)
+    truths, N = predictions.true_labels, len(predictions.counts)
     videos = np.repeat(np.arange(N), predictions.counts)
     hits = np.zeros((TOP, N), bool)
     for rank, label in enumerate(np.argsort(-np.bincount(truths), kind="stable")[:TOP]):
@@ -118,9 +132,9 @@ def frequency_gap(predictions: Predictions) -> float:
 
 def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:
     """Average precision, within the top 20s, of each class with that many true videos."""
-    order = np.argsort(predictions.labels, axis=None)
+    order = np.argsort(predictions.predicted, axis=None)
     labels, scores, hits = (array.ravel()[order] for array in predictions[:3])
-    counts = np.bincount(predictions.truths)
+    counts = np.bincount(predictions.true_labels)
     starts = np.searchsorted(labels, np.arange(len(counts) + 1))
     precision = {}
     for label in np.flatnonzero(counts >= at_least).tolist():
@@ -136,7 +150,7 @@ def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> I
         return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
 
     for row, id in enumerate(ids[:5]):
-        pairs = zip(predictions.labels[row], predictions.scores[row], strict=True)
+        pairs = zip(predictions.predicted[row], predictions.scores[row], strict=True)
         yield f"{id}: {listed(pairs)}"
     if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
         ranked = sorted(precision.items(), key=lambda pair: pair[1])
@@ -153,7 +167,9 @@ REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{
 
 def as_tensors(scores: Array, labels: Array) -> tuple[Tensor, Tensor]:
     scores, labels = (
-        x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements="CW"))
+        x.detach()
+        if isinstance(x, Tensor)
+        else torch.from_numpy(np.require(x, requirements=["C", "W"]))
         for x in (scores, labels)
     )
     if scores.ndim != 2 or scores.shape != labels.shape or 0 in scores.shape:
@@ -226,9 +242,9 @@ def read_truth(videos: Index) -> Truth:
     return {video.id: video.labels for part in parts for video in videos.read(part)}
 
 
-def score_submission(path: AnyPath, data: list[str]) -> tuple[Predictions, int]:
+def score_submission(path: AnyPath, data: list[str], **told: list[str]) -> tuple[Predictions, int]:
     """Predictions for every held-out video, and how many of them, at the end, the file lacks."""
-    labelled, held_out = splits.for_scoring(data)
+    labelled, held_out = splits.for_scoring(data, told)
     truth = read_truth(labelled)
     classes = yt8m.CLASSES.get(labelled.shards[0].release, yt8m.MAX_CLASSES)
     classes = classes if labelled.labels.max() < classes else yt8m.MAX_CLASSES
@@ -240,12 +256,21 @@ def score_submission(path: AnyPath, data: list[str]) -> tuple[Predictions, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Score a Kaggle submission against its shards.")
+    parser = Parser(description="Score a Kaggle submission against its shards.")
     parser.add_argument("file", metavar="FILE.csv")
-    parser.add_argument("--data", nargs="+", required=True, metavar="PATH", help="labelled shards")
+    for flag, text in [
+        ("--data", "labelled shards, whose names give their splits"),
+        ("--validate", "shards to score against, whatever their names"),
+        ("--train", "shards whose videos are left out"),
+    ]:
+        parser.add_argument(flag, nargs="+", default=[], metavar="PATH", help=text)
     args = parser.parse_args()
+    if not args.data + args.validate:
+        parser.error("give labelled shards, with --data PATH")
     with clean_exit():
-        predictions, missing = score_submission(args.file, args.data)
+        predictions, missing = score_submission(
+            args.file, args.data, train=args.train, validate=args.validate
+        )
         say(predictions.summary())
         say(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
         if 0 < missing < len(predictions.counts):

@@ -217,9 +217,18 @@ def skim(file: IO[bytes], offset: int, record: memoryview) -> Video | None:
         yt8m.check_context(context)
         id, labels, release = yt8m.parse_context(context)
         rgb, audio = yt8m.view_frames(lists["rgb"], RGB), yt8m.view_frames(lists["audio"], AUDIO)
-        if release and len(lists) == 2 and len(rgb) == len(audio) <= yt8m.MAX_FRAMES:
+        if (
+            is_googles(id, release)
+            and len(lists) == 2
+            and len(rgb) == len(audio) <= yt8m.MAX_FRAMES
+        ):
             return Video(id, labels, rgb, audio, release)
     return None
+
+
+def is_googles(id: str, release: Release) -> bool:
+    """A user's own video may use a release's classes too, but its id proves nothing."""
+    return release is not None and len(id) in (4, 11)
 
 
 def describe(video: Video, record: memoryview) -> tuple[int, ...]:
@@ -227,7 +236,9 @@ def describe(video: Video, record: memoryview) -> tuple[int, ...]:
     id, T = video.id.encode(), len(video.rgb)
     crc = int.from_bytes(record[-FOOTER:], "little")
     features = 0
-    if not video.release:  # enough of the frames to know the video under another id
+    if not is_googles(
+        video.id, video.release
+    ):  # enough of the frames to know the video under another id
         some = slice(None, None, T // 16 + 1)
         features = fingerprint(b"%d" % T + video.rgb[some].tobytes() + video.audio[some].tobytes())
     id_at = bytes(record[:PEEK]).find(id) if T > 1 else bytes(record).find(id)

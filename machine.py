@@ -42,7 +42,7 @@ class Machine:
             torch.backends.cudnn.allow_tf32 = not float32
             self.dtype = torch.float16  # autocast gives cuDNN's LSTM float16, whatever is asked
         else:  # emulated, bfloat16 is slower than float32; PyTorch can tell from 2.11 on
-            native = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16")
+            native = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
             self.dtype = torch.bfloat16 if native else torch.float32
         if float32:
             self.dtype = torch.float32
@@ -110,7 +110,8 @@ class Machine:
                 self.share(error)
             raise
         except torch.OutOfMemoryError:
-            raise InputError(f"{self.device} is out of memory; lower --batch-size") from None
+            advice = "lower --batch-size; if training had ended, give that to --predict RUN"
+            raise InputError(f"{self.device} is out of memory; {advice}") from None
         except RuntimeError as error:
             if not str(error).startswith("DataLoader worker"):
                 raise

@@ -140,7 +140,7 @@ def feature_gain(width: int) -> Tensor:
     1 / √(k + 16) gives back some of that order, which a small training set cannot learn.
     """
     weights = (torch.arange(width) + 16.0).rsqrt()
-    return width * weights / weights.norm()
+    return width**0.5 * weights / weights.square().mean().sqrt()
 
 
 # The paper's first model: average the frames, then classify the average.
@@ -183,15 +183,14 @@ class Stack(nn.Module):
 
     def pool(self, outputs: Tensor, lengths: Tensor) -> Tensor:
         """(B, T, D * H) outputs -> (B, D * H) descriptors."""
-        videos = torch.arange(len(outputs))[:, None]
-        frames = pooling_frames(lengths, self.points)  # each direction has its own
-        halves = outputs.chunk(self.directions, dim=2)
-        picked = [half[videos, frames[..., d]] for d, half in enumerate(halves)]
-        points = torch.cat(picked, dim=2)  # (B, points, D * H)
+        videos = torch.arange(len(outputs), device=outputs.device)[:, None]
+        at = pooling_frames(lengths, self.points).to(outputs.device, non_blocking=True)
+        halves = outputs.chunk(self.directions, dim=2)  # each direction has its own points
+        picked = torch.cat([half[videos, at[..., d]] for d, half in enumerate(halves)], dim=2)
         if self.attention is None:  # the paper's "attention": equal weights
-            return points.mean(1)
-        weights = self.attention(points.flatten(1)).softmax(1)  # (B, points)
-        return (weights[..., None] * points).sum(1)
+            return picked.mean(1)  # over (B, points, D * H)
+        weights = self.attention(picked.flatten(1)).softmax(1)  # (B, points)
+        return (weights[..., None] * picked).sum(1)
 
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
@@ -216,10 +215,13 @@ class Stack(nn.Module):
 
 
 def pooling_frames(lengths: Tensor, points: int) -> Tensor:
-    """Figure 2: each direction's steps ⌈k T / points⌉, as frames counted from 0. (B, points, 2)"""
-    T, k = lengths[:, None], torch.arange(1, points + 1)
-    steps = torch.ceil(k * T / points).long()
-    forward, backward = steps - 1, T - steps
+    """Figure 2: (B, points, 2) frames, from 0, that each direction reads at step ⌈k L / points⌉.
+
+    L is each video's own length. For L = 7: forward 2, 4 and 6; backward 4, 2 and 0.
+    """
+    L, k = lengths[:, None], torch.arange(1, points + 1)
+    steps = torch.ceil(k * L / points).long()
+    forward, backward = steps - 1, L - steps
     return torch.stack([forward, backward], dim=2)
 
 
@@ -347,7 +349,7 @@ def check_settings(settings: Settings) -> None:
         raise InputError("late fusion needs two layers or more, and both picture and sound")
 
 
-# The rest exists for speed alone: it changes no result.
+# The rest is for speed. It gives what a plain loop over one video at a time would.
 
 
 class Packing(NamedTuple):

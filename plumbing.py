@@ -1,5 +1,6 @@
 """What every command needs and the paper never mentions: errors, whole files, CSV tables."""
 
+import argparse
 import csv
 import errno
 import io
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 AnyPath = str | os.PathLike[str]
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # these would garble a terminal or a CSV row
@@ -32,6 +33,11 @@ class InputError(ValueError):
 def printable(text: str) -> str:
     """File names may hold a terminal's escape codes: spell them out."""
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def explain(error: OSError) -> str:

@@ -78,6 +78,7 @@ def training(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
     parent = checkpoints.read(args.init) if args.init else None
     classes = choose_classes(args, videos, parent)
     name, settings = choose_settings(args, videos.train, classes.size, parent)
+    check_fit(videos, settings)
     recipe, dropout = flags.choose_recipe(args, settings, len(videos.train), machine.world)
     settings = replace(settings, dropout=dropout)
     if recipe.train_crops > settings.crop_stride:
@@ -103,9 +104,8 @@ def training(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
         old_way = saved["format"] == 1
         named = checkpoints.format_1_identity(saved, videos.train.shards, parent) if old_way else {}
         checkpoints.check_same_run(path, saved, identity | named, values)
-        for file in path.glob("*.csv") if old_way else []:  # format 1 kept no ledger
-            if folder and file.name in ("log.csv", "validate.csv", "test.csv"):
-                folder.record(file)
+        if folder and old_way:  # format 1 kept no ledger
+            folder.adopt(log_header=",".join(runs.COLUMNS))
         model, recipe = runs.restore_model(saved), Recipe(**saved["recipe"])
     else:
         torch.manual_seed(recipe.seed)
@@ -140,11 +140,10 @@ def choose_classes(args: Namespace, videos: Splits, parent: Saved | None) -> Voc
             classes = classes._replace(adopted=(*classes.adopted, None))
         fix = "give --classes for a new head, and keep your own classes apart from Google's"
     else:
-        highest = max(split.labels.max(initial=0) for split in (videos.train, videos.validate))
-        classes = vocabulary.of_shards(shards, highest, args.classes)
+        classes = vocabulary.of_videos([videos.train, videos.validate], args.classes)
         fix = (
-            "if all these labels are yours, give their number with --classes; "
-            "if all are Google's, write your videos with release="
+            "train on your own classes alone, with --classes, or, if your labels are Google's, "
+            "write your videos with release="
         )
     classes.check_labels(videos.train, fix)
     classes.check_labels(videos.validate, fix)
@@ -170,22 +169,22 @@ def choose_settings(
     settings = Settings(**base | changes)
     if args.stride and not settings.crop:
         raise InputError("--stride needs a model that crops; choose one, or add --crop to an LSTM")
-    check_fit(videos, settings)
     return name, settings
 
 
-def check_fit(videos: Index, settings: Settings) -> None:
-    path = videos.shards[0].path
-    if settings.encoder == "lstm" and videos.shards[0].level == "video-level":
-        raise InputError(
-            f"{path}: video-level shards have no frames for an LSTM to read; "
-            "use frame-level shards, or the model mlp"
-        )
-    if {settings.inputs, videos.inputs()} == {"visual", "audio"}:
-        raise InputError(
-            f"{path}: these videos have only {videos.inputs()} features, and the model reads only "
-            f"{settings.inputs} ones; use a model with --inputs {videos.inputs()}"
-        )
+def check_fit(videos: Splits, settings: Settings) -> None:
+    for split in filter(None, videos):
+        path, has = split.shards[0].path, split.inputs()
+        if settings.encoder == "lstm" and split.shards[0].level == "video-level":
+            raise InputError(
+                f"{path}: video-level shards have no frames for an LSTM to read; "
+                "use frame-level shards, or the model mlp"
+            )
+        if {settings.inputs, has} == {"visual", "audio"}:
+            raise InputError(
+                f"{path}: these videos have only {has} features, and the model reads only "
+                f"{settings.inputs} ones; use other videos, or a model with --inputs {has}"
+            )
 
 
 def new_model(
@@ -228,10 +227,13 @@ def announce(run: runs.Run, videos: Splits) -> None:
 
 def prediction(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
     videos = survey(args, machine)
-    ensemble, versions, batch_sizes = [], [], []
+    ensemble: list[Model] = []
+    versions, batch_sizes = [], []
     for run in args.predict:
         saved = checkpoints.read(run)
         model, theirs = runs.restore_model(saved), checkpoints.vocabulary_of(saved)
+        if any(shard.first in saved.get("shards", []) for shard in videos.validate.shards):
+            theirs = theirs._replace(adopted=(*theirs.adopted, None))  # format 1 was scored on it
         if not ensemble:
             classes = theirs
         elif not classes.matches(theirs):
@@ -239,9 +241,7 @@ def prediction(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
                 f"{args.predict[0]} has {classes} but {run} has {theirs}; "
                 "average runs with the same classes"
             )
-        for split in videos.validate, videos.test:
-            if split:
-                check_fit(split, model.settings)
+        check_fit(videos, model.settings)
         theirs.check_labels(videos.validate, "use a run with its classes, or give it to --test")
         theirs.check_test(videos.test)
         held_out = splits.held_out(videos.validate, checkpoints.seen_by(saved))

@@ -68,9 +68,9 @@ class Run:
         self.saved_as = self.progress.epoch, self.progress.step
         self.scores = self.log_fault = ""
 
-    def done(self, more: float = 0) -> float:
-        """The share of the run that is over after `more` videos."""
-        epochs = self.progress.epoch + (self.progress.position + more) / self.epoch_size
+    def share_done(self, plus: float = 0) -> float:
+        """The share of the run that is over after `plus` more videos."""
+        epochs = self.progress.epoch + (self.progress.position + plus) / self.epoch_size
         return epochs / self.recipe.epochs
 
     @contextmanager
@@ -83,7 +83,7 @@ class Run:
             scaler.load_state_dict(state)
         self.saved_at = self.idle_since = time.monotonic()
         self.began = self.saved_at - self.progress.seconds
-        self.meter = Meter(self.done())
+        self.meter = Meter(self.share_done())
         try:
             with self.machine.deferring_signals():
                 try:
@@ -112,7 +112,7 @@ class Run:
 
     def show(self, always: bool = False) -> None:
         title = f"epoch {self.progress.epoch + 1}/{self.recipe.epochs}"
-        self.meter.show(title + self.scores, self.done(), always)
+        self.meter.show(title + self.scores, self.share_done(), always)
 
     def log_is_due(self) -> bool:
         """The log thins out as the run goes on, but always has the end of an epoch."""
@@ -127,7 +127,7 @@ class Run:
         self.scores = f"  loss {loss:.2f}  batch GAP {batch_gap:.3f}"
         self.idle_since = time.monotonic()
 
-    def finite(self, value: torch.Tensor) -> float:
+    def check_finite(self, value: torch.Tensor) -> float:
         if not math.isfinite(number := value.item()):
             raise InputError(
                 f"{self.path}: the loss is not finite at step {self.progress.step}; any earlier "
@@ -153,7 +153,7 @@ class Run:
         now = self.progress
         if self.folder and self.saved_as != (now.epoch, now.step):
             weights = self.model.state_dict()
-            self.finite(torch.stack([weight.sum() for weight in weights.values()]).sum())
+            self.check_finite(torch.stack([weight.sum() for weight in weights.values()]).sum())
             now.seconds = time.monotonic() - self.began
             changing = {
                 "progress": asdict(now),

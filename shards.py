@@ -1,7 +1,6 @@
 """The files behind a user's paths: finding them, the split that each names, and inspecting them."""
 
-import argparse
-import glob
+import fnmatch
 import os
 import re
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import index
 from machine import Meter, say
-from plumbing import AnyPath, InputError, clean_exit, printable
+from plumbing import AnyPath, InputError, Parser, clean_exit, explain, printable
 from yt8m import CLASSES
 
 SHARD_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
@@ -21,7 +20,7 @@ SPELLINGS = {
     "test": "test|testing",
 }
 WORDS = {word: split for split, words in SPELLINGS.items() for word in words.split("|")}
-FOLDER = re.compile(r"(?:(?:un)?bal(?:anced)?[_-])?([a-z]+?)[_ -]?(?:set|data|shards|split|\d+)?")
+TEST_FOLDER = re.compile(r"test(ing)?[_ -]?(set|data|shards|split|\d*)", re.IGNORECASE)
 Paths = AnyPath | Iterable[AnyPath]
 
 
@@ -29,24 +28,29 @@ def find(paths: Paths) -> dict[Path, str | None]:
     """Each file behind some shards, folders and globs, once, with the split that it names."""
     found: dict[str, tuple[Path, str | None]] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        name, files = os.path.expanduser(given), {}
+        name, files = os.path.expanduser(given), []
+        top = Path(name)  # the outermost folder whose name may give a split
+        while not top.is_dir() and top != top.parent:
+            top = top.parent
         for match in [name] if os.path.lexists(name) else expand(name):
             if os.path.isdir(match):
                 for folder, names in walk(match):
-                    split = split_of_folder(folder, top=match)
-                    files |= {Path(folder, n): split for n in names if SHARD_NAME.search(n)}
+                    files += [(folder, file) for file in names if SHARD_NAME.search(file)]
             elif not match.endswith(".json"):  # the download script keeps its plan beside shards
-                folder = os.path.dirname(match)
-                files[Path(match)] = split_of_folder(folder, top=folder)
+                files.append(os.path.split(match))
         if not files:
             raise InputError(f"{given}: {why_nothing(name)}")
-        for file, split in files.items():
-            found.setdefault(os.path.abspath(file), (file, split_of_name(file.name) or split))
+        inherited = {folder: split_of_path(Path(folder), top) for folder in dict(files)}
+        for folder, file in files:
+            path = Path(folder, file)
+            found.setdefault(
+                os.path.abspath(path), (path, split_of_name(file) or inherited[folder])
+            )
     return dict(sorted(found.values(), key=lambda pair: (pair[0].name, str(pair[0]))))
 
 
 def walk(top: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder and its files, hidden ones aside. Links are followed, but not up or twice."""
+    """Each folder and its files, hidden ones aside. Links are followed, but never upward."""
 
     def refuse(error: OSError) -> None:
         raise error
@@ -54,21 +58,32 @@ def walk(top: str) -> Iterator[tuple[str, list[str]]]:
     seen, above = set(), Path(top).resolve().parents
     for folder, inside, names in os.walk(top, onerror=refuse, followlinks=True):
         real = Path(folder).resolve()
-        if real in seen or real in above:
+        visit = real, split_of_path(Path(folder), Path(top))
+        leads_up = real in above or (
+            folder != top and Path(folder).parent.resolve().is_relative_to(real)
+        )
+        if leads_up or visit in seen:
             inside.clear()
             continue
-        seen.add(real)
+        seen.add(visit)
         inside[:] = sorted(name for name in inside if not name.startswith("."))
         yield folder, [name for name in names if not name.startswith(".")]
 
 
 def expand(pattern: str) -> list[str]:
-    """glob's own `**` would circle for ever in links that lead up the tree."""
-    before, any_depth, after = pattern.partition(f"**{os.sep}")
-    if not any_depth:
-        return glob.glob(pattern)
-    folders = [folder for top in glob.glob(before or ".") for folder, _ in walk(top)]
-    return [hit for folder in folders for hit in expand(os.path.join(glob.escape(folder), after))]
+    """As glob.glob, which would skip an unreadable folder in silence, and circle in links."""
+    paths = ["."]
+    for part in Path(pattern).parts:
+        folders, paths = filter(os.path.isdir, paths), []
+        for folder in folders:
+            if part == "**":
+                paths += [inside for inside, _ in walk(folder)]
+            elif re.search(r"[*?\[]", part):
+                names = fnmatch.filter(os.listdir(folder), part)
+                paths += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+            else:
+                paths += filter(os.path.lexists, [os.path.join(folder, part)])
+    return paths
 
 
 def why_nothing(name: str) -> str:
@@ -81,18 +96,21 @@ def why_nothing(name: str) -> str:
 
 def split_of_name(name: str) -> str | None:
     """Google's names run on, as in traina2. Any other spelling must be a word of its own."""
-    name = name.lower()
-    named = {WORDS[word] for word in re.findall("[a-z]+", name) if word in WORDS}
-    named |= {split for split in SPELLINGS if name.startswith(split)}
+    named = splits_in(name) | {split for split in SPELLINGS if name.lower().startswith(split)}
     return named.pop() if len(named) == 1 else None
 
 
-def split_of_folder(folder: str, top: str) -> str | None:
-    """From the nearest folder that is named for a split, up to the one that was given."""
-    depth = len(Path(folder).relative_to(top).parts)
+def splits_in(name: str) -> set[str]:
+    return {WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in WORDS}
+
+
+def split_of_path(folder: Path, top: Path) -> str | None:
+    """From the nearest folder that names one. Many a folder is a test of something else."""
+    depth = len(folder.parts) - len(top.parts)
     for name in Path(os.path.abspath(folder)).parts[::-1][: depth + 1]:
-        if (match := FOLDER.fullmatch(name.lower())) and match[1] in WORDS:
-            return WORDS[match[1]]
+        named = splits_in(name)
+        if len(named) == 1 and (named != {"test"} or TEST_FOLDER.fullmatch(name)):
+            return named.pop()
     return None
 
 
@@ -104,9 +122,10 @@ def inspect(files: dict[Path, str | None]) -> int:
     for number, (path, split) in enumerate(files.items(), 1):
         try:
             videos = index.scan(path, skimming=False)
-        except InputError as error:
-            cause = re.sub(r"\d+", "", str(error).removeprefix(str(path)))
-            faults[cause].append((path, str(error)))
+        except (InputError, OSError) as error:
+            message = f"{path}: {explain(error)}" if isinstance(error, OSError) else str(error)
+            cause = re.sub(r"\d+", "", message.removeprefix(str(path)))
+            faults[cause].append((path, message))
             continue
         shard, rows, labels = videos.shards[0], videos.rows, videos.labels
         origin = "no release"
@@ -130,7 +149,7 @@ def inspect(files: dict[Path, str | None]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Say what shards hold and whether they are whole.")
+    parser = Parser(description="Say what shards hold and whether they are whole.")
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a shard, a folder or a glob")
     with clean_exit():
         files = find(parser.parse_args().paths)

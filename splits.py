@@ -117,12 +117,15 @@ def held_out(videos: Index, seen: Seen) -> np.ndarray:
     return ~known
 
 
-def for_scoring(data: Sequence[str]) -> tuple[Index, np.ndarray]:
+def for_scoring(data: Sequence[str], told: dict[str, list[str]]) -> tuple[Index, np.ndarray]:
     """The validation videos and which are held out. Without any, all that have labels."""
-    files = assign(data, told={}, training=False)
+    files = assign(data, told, training=False)
     if not files["validate"]:
-        given = index.build(files["train"] + files["test"]).shards
-        files = {"validate": [shard.path for shard in given if shard.labelled], "train": []}
+        if not told.get("train"):
+            files = {"train": [], "test": files["train"] + files["test"]}
+        files["validate"] = [
+            shard.path for shard in index.build(files["test"]).shards if shard.labelled
+        ]
     if not files["validate"]:
         raise InputError(f"{data[0]}: no labels to score against; give validation shards")
     videos = survey({"validate": files["validate"]}).validate

@@ -143,7 +143,7 @@ def test_broken_files(change, cause):
         ({}, {"rgb": ([bytes(1023), bytes(1025)], "byte")}, "1024 bytes wide"),
         ({}, {"rgb": raw(0, 1024)}, "no frames"),
         ({}, {"pixels": raw(2, 9)}, "no rgb or audio.*pixels"),
-        ({}, {"rgb": raw(2, 1024), "sound": raw(2, 128)}, "unknown key 'sound'"),
+        ({}, {"rgb": raw(2, 1024), "sound": raw(2, 64)}, "unknown key 'sound'"),
         ({}, {"RGB": raw(2, 1024), "audio": raw(2, 128)}, "unknown key 'RGB'"),
         ({"mean_rgb": ([0.5] * 1024, "float"), "snd": ([0.5] * 128, "float")}, {}, "key 'snd'"),
         ({}, {"rgb": raw(60, 1024), "audio": raw(20, 128)}, "20 audio frames for 60"),
@@ -219,6 +219,12 @@ def test_finding_shards():
     assert shards.find(["d*/*"]) == shards.find("d[1]") == shards.find("d*/**/*.tfrecord")
 
 
+def test_a_link_to_a_folder_names_its_split():
+    shard("d/raw/0.tfrecord", video())
+    os.symlink("raw", "d/validate")
+    assert shards.find("d")[Path("d/validate/0.tfrecord")] == "validate"
+
+
 def test_an_unreadable_folder_is_an_error(monkeypatch):
     def scandir(path, usual=os.scandir):
         if path.endswith("locked"):
@@ -234,9 +240,10 @@ def test_an_unreadable_folder_is_an_error(monkeypatch):
     "split, names",
     [
         ("train", "traina2 TRAIN-1 my_train_0 train/0 bal_train/a eval/train0 Training/deep/0"),
+        ("validate", "validateSjJ3 Validate0 validation_0 val_0 val0 eval_0 validate/0 eval/--"),
         (
             "validate",
-            "validateSjJ3 Validate0 validation_0 val_0 val0 eval_0 validate/0 eval/-- valid/0",
+            "valid/0 my_val_set/a/0",
         ),
         ("test", "test0z test/0 clips.test"),
         (None, "valley evaluate_me interval_0 contest train_val test_of_mine/0"),
@@ -245,7 +252,8 @@ def test_an_unreadable_folder_is_an_error(monkeypatch):
 def test_names_give_the_split(split, names):
     for name in names.split():
         shard(f"d/{name}.tfrecord", video())
-    assert set(shards.find("d").values()) == {split}
+    for given in "d", "d/**/*.tfrecord":
+        assert set(shards.find(given).values()) == {split}
 
 
 def test_inspection_groups_bad_shards_by_cause(monkeypatch, capsys):

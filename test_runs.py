@@ -45,11 +45,17 @@ def many(prefix, release=None, labels=(1,)):
 # A printed GAP is held-out.
 
 
-def test_no_video_that_was_trained_on_is_scored(capsys):
-    seen, new = many("a"), many("b")
+@pytest.mark.parametrize("release", [None, 2018])
+def test_no_video_that_was_trained_on_is_scored(release, capsys):
+    seen, new = many("a", release), many("b", release)
     shard("d/train.tfrecord", *seen)
     shard(
-        "d/validate.tfrecord", seen[0], seen[1]._replace(id="renamed"), *new, new[0], means("c", [])
+        "d/validate.tfrecord",
+        seen[0],
+        seen[1]._replace(id="renamed"),
+        *new,
+        new[0],
+        means("c", [], release),
     )
     command("--data", "d", "--classes", 2, *QUICK, "--out", "run")
     out = capsys.readouterr().out
@@ -114,6 +120,7 @@ def test_a_run_is_used_only_on_its_own_classes():
         (["--validate", own, "--predict", "wide"], "your own, not .* 2018 release"),
         (["--train", new, own], "None: uses the classes of your own"),
         (["--train", new, own, "--init", "wide"], "None: uses the classes of your own"),
+        (["--train", shard("g", *many("g", 2018, [70])), own, "--classes", 99], "None: uses the"),
         (["--train", new, "--init", "own"], "--classes for a new head"),
     ]:
         assert re.search(cause, refused(*argv)), argv
@@ -170,6 +177,7 @@ def test_mix_ups(toy, trained):
         ([toy, frames], "f: its name gives no split.*--train"),
         ([shard("same", video("a"), video("b")._replace(id="a"))], "another video has its id"),
         ([foreign("mute", rgb=raw(2, 1024)), "--inputs", "audio"], "only visual features"),
+        ([frames, "--inputs", "audio", "--test", "mute"], "mute: .*only visual features"),
         ([frames, "--model", "prototype", "--stride", 2], "needs a model that crops"),
         ([toy, "--predict", frames], "not a checkpoint of ours; restore"),
         ([toy], "give --classes"),
@@ -217,6 +225,8 @@ def test_more_test_shards_continue_the_same_run():
     (run,) = Path("runs").iterdir()
     assert list(scores_in(run / "test.csv")) == ["b", "c"]
     assert "test.csv: holds other videos'" in refused("--data", labelled, second, *TINY)
+    shard(second, video("new frames")._replace(id="c"))
+    assert "test.csv: holds other videos'" in refused("--data", labelled, first, second, *TINY)
 
 
 @pytest.mark.parametrize("name", ["validate.csv", "test.csv", "log.csv", "settings.json"])
@@ -311,7 +321,7 @@ def test_continuing_rereads_nothing(toy, monkeypatch):
 
 
 def test_a_bad_shard_in_a_worker_loses_no_training():
-    path = shard(Path("a"), *(video(f"v{n}", T=20, release=2018) for n in range(40)))
+    path = shard(Path("a"), *(video(f"v{n:03}", T=20, release=2018) for n in range(40)))
     whole, again = (
         path.read_bytes(),
         ("--data", "a", *TINY, "--batch-size", 1, "--workers", 2, "--out", "run"),
@@ -399,7 +409,7 @@ def test_two_processes_when_the_last_step_has_one_video(toy):
 
 
 def test_a_bad_shard_stops_both_processes():
-    path = shard(Path("validate"), *(video(f"v{n}", T=20, release=2018) for n in range(4)))
+    path = shard(Path("validate"), *(video(f"v{n:03}", T=20, release=2018) for n in range(4)))
     path.write_bytes(path.read_bytes()[:-9000] + bytes(9) + path.read_bytes()[-8991:])
     code, err = torchrun("--data", path, shard("train", video()), *TINY, "--out", "run")
     assert code and err.count("wrong CRC") == 1
@@ -437,6 +447,8 @@ def test_format_1_runs_continue(name, steps):
     for _ in range(2):
         command(*again)
         assert rows("run/log.csv")[-1]["step"] == steps
+    Path("run/log.csv").write_text(Path("run/log.csv").read_text() + "my note")
+    assert "we did not write this" in refused(*again)
     state = checkpoints.read(Path("run"))["optimizer"]["state"]
     assert state[0]["step"] == int(steps)
 

@@ -226,12 +226,12 @@ def test_the_lstm_refuses_a_second_derivative_and_frees_its_states():
 
 
 class OneDevice(TorchFunctionMode):
-    """As strict as a GPU: only indices and single numbers may come from the CPU."""
+    """As strict as a GPU: only single numbers may come from the CPU."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         given = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
         devices = {x.device for x in given if isinstance(x, torch.Tensor) and x.ndim}
-        assert len(devices) < 2 or function.__name__ == "__getitem__", function
+        assert len(devices) < 2, function
         return function(*args, **kwargs or {})
 
 

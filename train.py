@@ -41,22 +41,24 @@ def train(model: Model, recipe: Recipe, videos: Splits, run: Run, machine: Machi
             # Section 4.2: an order of the videos, and a random start for each one's crop.
             plan = data.plan_epoch(videos.train, recipe.seed, epoch)
             model.train()
-            for count, batch in training.read(plan[progress.position :]):
-                run.begin_step()
+            for taken, batch in training.read(plan[progress.position :]):
+                run.begin_step()  # may save, or stop for Ctrl-C
                 frames, labels = machine.move(batch.frames), machine.move(batch.labels)
                 with machine.autocast():
                     logits = network(frames, batch.lengths)  # Figures 1 and 2: (B, classes)
-                total = cross_entropy(logits, labels)
-                loss = total / recipe.batch_size + head_penalty(model, recipe)
+                summed = cross_entropy(logits, labels)
+                loss = summed / recipe.batch_size  # so a short batch counts for less
+                loss = loss + head_penalty(model, recipe)
 
-                lr = learning_rate(recipe, done=run.done(count / 2), videos=progress.videos)
+                done = run.share_done(plus=taken / 2)  # at mid-step, so that no rate is 0
+                lr = learning_rate(recipe, done, progress.videos)
                 train_step(loss, model, optimizer, scaler, lr, recipe.clip)
 
-                run.end_step(count)
+                run.end_step(taken)  # moves `progress` on by that many videos
                 if run.log_is_due():  # the authors watched only this: the minibatch's GAP
-                    run.log(lr, run.finite(total) / len(labels), gap.gap(logits, labels))
+                    run.log(lr, run.check_finite(summed) / len(labels), gap.gap(logits, labels))
 
-            score = predict([model], validation, machine)[1].gap() if videos.validate else None
+            score = validate(model, validation, machine)
             run.end_epoch(score)
 
 
@@ -80,7 +82,7 @@ def train_step(
     scaler.unscale_(optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), clip)
     for group in optimizer.param_groups:
-        group["lr"] = lr * group["rate"]
+        group["lr"] = lr * group["times_lr"]
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -91,9 +93,9 @@ def adam(model: Model, recipe: Recipe) -> Optimizer:
     decay, faster = recipe.weight_decay, recipe.head_rate
     biases_and_gains = [weight for weight in model.parameters() if weight.ndim == 1]
     groups = [  # each step shrinks a weight by its rate × decay, which is the same for all matrices
-        {"params": matrices(model.encoder), "rate": 1, "weight_decay": decay},
-        {"params": matrices(model.head), "rate": faster, "weight_decay": decay / faster},
-        {"params": biases_and_gains, "rate": 1, "weight_decay": 0},
+        {"params": matrices(model.encoder), "times_lr": 1, "weight_decay": decay},
+        {"params": matrices(model.head), "times_lr": faster, "weight_decay": decay / faster},
+        {"params": biases_and_gains, "times_lr": 1, "weight_decay": 0},
     ]
     return torch.optim.AdamW(groups, fused=True)
 
@@ -109,10 +111,17 @@ def learning_rate(recipe: Recipe, done: float, videos: int) -> float:
     return recipe.lr * min(done / 0.05, (1 - done) / 0.95)  # ours: up for 5%, then down to 0
 
 
+def validate(model: Model, loader: data.Loader, machine: Machine) -> float | None:
+    """GAP from each video's first crop alone. The submission will average all five."""
+    if not loader.videos.index:
+        return None
+    _, predictions = predict([model], loader, machine)
+    return predictions.gap()
+
+
 def loaders(
     model: Model, recipe: Recipe, videos: Splits, machine: Machine
 ) -> tuple[data.Loader, data.Loader]:
-    """Random crops to train on, and each validation video's first crop."""
     classes, stride = model.settings.classes, model.settings.crop_stride
     training = data.Videos(videos.train, classes, stride, crops=recipe.train_crops)
     validation = data.Videos(videos.validate, classes, stride)
@@ -147,19 +156,20 @@ def predict(
     """Each video's id and top 20. It is read once, however many crops and models there are."""
     ensemble = [model.eval() for model in ensemble]
     plan = np.array_split(data.plan_in_order(loader.videos.index), machine.world)[machine.rank]
+    already_cropped = loader.videos.stride > 1  # if one crop is all that is wanted
     ids, parts, meter = [], [], Meter()
     with machine.autocast():
-        for count, batch in loader.read(plan):
+        for taken, batch in loader.read(plan):
             machine.stop_if_asked()
             frames = machine.move(batch.frames)
-            if loader.videos.stride > 1:  # the loader has made the one crop that is wanted
+            if already_cropped:
                 each = [model(frames, batch.lengths).sigmoid() for model in ensemble]
             else:
                 each = [average_crops(model, frames, batch.lengths, crops) for model in ensemble]
             probabilities = torch.stack(each).mean(0)
             ids += batch.ids
             parts.append(gap.best(probabilities, batch.labels))
-            meter.videos += count
+            meter.videos += taken
             meter.show("predicting", done=meter.videos / len(plan))
     return machine.gather(ids), gap.join(machine.gather(parts))
 
@@ -186,7 +196,7 @@ def submit(
     ids, predictions = predict(job.ensemble, loader, machine, crops)
     if not job.folder:  # only the first process writes
         return
-    with job.folder.open(f"{split}.csv") as file:
+    with job.folder.open(f"{split}.csv", videos) as file:
         gap.write_submission(file, ids, predictions)
     for line in gap.name_topics(ids, predictions, job.names) if job.names else []:
         say(line)

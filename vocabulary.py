@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from index import Index, Shard
+from index import Index
 from plumbing import CONTROL, AnyPath, InputError, read_table
 from yt8m import CLASSES, Release
 
@@ -49,7 +49,7 @@ def check_range(videos: Index, classes: int) -> None:
         next(videos.read([number]))  # if the record is damaged, that is the cause
         raise InputError(
             f"{videos.place(number)}: label {videos.labels[beyond[0]]} is outside 0 to "
-            f"{classes - 1}; mend it, or train with more --classes"
+            f"{classes - 1}; mend it, or use a model with more --classes"
         )
 
 
@@ -57,13 +57,25 @@ def whose(release: Release) -> str:
     return f"the {release} release" if release else "your own"
 
 
-def of_shards(shards: list[Shard], highest_label: int, classes: int | None) -> Vocabulary:
+def of_videos(labelled: list[Index], classes: int | None) -> Vocabulary:
     """A release's list, unless the videos are not Google's or --classes cannot be that list."""
-    release = next((shard.release for shard in shards if shard.release), None)
-    if not release and not classes:
-        raise InputError(f"{shards[0].path}: these videos are of no release; give --classes")
-    if classes and not (release and highest_label < CLASSES[release] <= classes):
-        return Vocabulary(None, classes, (release,) if release else ())
+    highest: dict[Release, int] = {}  # label, for each kind of shard
+    for videos in labelled:
+        tops = np.zeros(len(videos.shards), videos.labels.dtype)
+        np.maximum.at(tops, np.repeat(videos.rows["shard"], videos.rows["labels"]), videos.labels)
+        for shard, top in zip(videos.shards, tops.tolist(), strict=True):
+            highest[shard.release] = max(top, highest.get(shard.release, 0))
+    release = next(filter(None, highest), None)
+    if not release:
+        if not classes:
+            path = labelled[0].shards[0].path
+            raise InputError(f"{path}: these videos are of no release; give --classes")
+        return Vocabulary(None, classes)
+    # Beside one's own videos, Google's count as relabelled only if they keep to one's own labels.
+    if classes and highest[release] <= highest.get(None, highest[release]):
+        relabelled = classes < CLASSES[release] or highest[release] >= CLASSES[release]
+        if relabelled:
+            return Vocabulary(None, classes, adopted=(release,))
     return Vocabulary(release, classes or CLASSES[release])
 
 
@@ -79,7 +91,7 @@ def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
     if not release and len(names) == 1000 < size < CLASSES[2018]:  # 2019 names a part of 2018's
         release = 2018
     if vocabulary.release and release:
-        Vocabulary(vocabulary.release, vocabulary.size).check(path, release, "use the model's list")
+        vocabulary.check(path, release, "use the model's list")
     elif size != vocabulary.size:
         raise InputError(
             f"{path}: its labels run to {size - 1}, but the model has {vocabulary}; use that list"

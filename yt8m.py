@@ -134,7 +134,7 @@ def aligned(rgb: np.ndarray, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def dequantize(stored: np.ndarray) -> np.ndarray:
-    """Stored features as float32. Video-level means already are."""
+    """Stored features as float32. Zero bytes give -2, even where they stand for no audio."""
     return stored * np.float32(STEP) + np.float32(LOWEST) if stored.dtype == np.uint8 else stored
 
 
@@ -285,11 +285,12 @@ def check_record(context: Context, lists: Lists) -> None:
 
 
 def check_unknown_keys(context: Context, lists: Lists) -> None:
-    others = {key: first_frame(lists[key]) for key in lists if key not in WIDTHS}
-    for key, feature in (others if lists else context).items():
-        width = len(feature.float_list.value) or len(b"".join(feature.bytes_list.value))
-        if width in (RGB, AUDIO, 4 * AUDIO) and key not in (*MEAN_WIDTHS, "id", "video_id"):
-            raise InputError(f"it has features under the unknown key {key!r}; {REWRITE}")
+    if lists:  # a frame of features is far longer than, say, a timestamp
+        wide = [key for key in lists if first_frame(lists[key]).ByteSize() > 32]
+    else:
+        wide = [key for key in context if len(context[key].float_list.value) > 32]
+    if unknown := sorted({*wide} - {*WIDTHS, *MEAN_WIDTHS}):
+        raise InputError(f"it has features under the unknown key {unknown[0]!r}; {REWRITE}")
 
 
 def check_context(context: Context) -> None:

@@ -5,12 +5,15 @@ python -m experiments.benchmark [--only SECTION...] [--data PATH] [--means PATH]
 
 import argparse
 import importlib.util
+import itertools
 import os
 import re
+import string
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +31,18 @@ RATES = "| work | who | videos/s | range | first ÷ this |\n|---|---|--:|--:|--:
 TIMES = "| command | seconds | peak MB | GAP |\n|---|--:|--:|--:|"
 
 
+def ids() -> Iterator[str]:
+    """Four characters each, as in the 2018 release."""
+    return map("".join, itertools.product(string.ascii_letters, repeat=4))
+
+
 def write_copies(folder: Path, videos: list[yt8m.Video], count: int) -> list[str]:
-    """`count` shards in the 2018 release's layout, each with these videos under new ids."""
-    payloads = [yt8m.serialize_video(v._replace(id="#" * 8, release=2018)) for v in videos]
+    """`count` shards, each with these videos under new ids."""
+    payloads = [yt8m.serialize_video(v._replace(id="####", release=2018)) for v in videos]
     folder.mkdir()
+    names = ids()
     for shard in range(count):
-        ids = (b"%05d%03d" % (shard, n) for n in range(len(videos)))
-        records = (p.replace(b"#" * 8, id, 1) for p, id in zip(payloads, ids, strict=True))
+        records = (payload.replace(b"####", next(names).encode(), 1) for payload in payloads)
         (folder / f"{shard:05}.tfrecord").write_bytes(b"".join(map(yt8m.wrap_record, records)))
     return [str(path) for path in shards.find(folder)]
 
@@ -167,7 +175,7 @@ def scale(_args: argparse.Namespace, scratch: Path) -> None:
     for count in 1200, 12_000:
         folder, file = scratch / str(count), scratch / "submission.csv"
         write_copies(folder, videos, count)
-        rows = (f"{shard:05}{n:03},{pairs}\n" for shard in range(count) for n in range(60))
+        rows = (f"{id},{pairs}\n" for id in itertools.islice(ids(), 60 * count))
         file.write_text(",".join(gap.SUBMISSION) + "\n" + "".join(rows))
         load = f"import data; batches = data.loader({str(folder)!r}); "
         small = "--hidden=16", "--batch-size=512", "--epochs=1"
