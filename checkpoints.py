@@ -78,7 +78,7 @@ def check_same_run(folder: Path, saved: Saved, identity: Saved, values: Saved) -
         raise InputError(f"{folder} holds another run: {'; '.join(found)}. Use another --out")
 
 
-# Format 1 had no --stride, --points or --head-rate, and knew shards, not videos.
+# Format 1 had no --stride, --points, --head-rate or --tuned-start, and knew shards, not videos.
 
 
 def from_format_1(old: Saved) -> Saved:
@@ -92,8 +92,8 @@ def from_format_1(old: Saved) -> Saved:
     trained_on = identity["train shards"] + identity["inherited shards"]
     kept = {name: progress[name] for name in ("epoch", "step", "videos", "seconds", "log")}
     return old | {
-        "identity": identity | added | not_given | {"head_rate": None},
-        "settings": old["settings"] | added,
+        "identity": identity | added | not_given | {"head_rate": None, "tuned_start": None},
+        "settings": old["settings"] | added | {"tuned_start": False},
         "recipe": old["recipe"] | {"head_rate": 1.0},
         "vocabulary": (None if relabelled else release, size, adopted),
         "shards": [int(key[-8:], 16) for key in identity["validate shards"]],

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 import index
 import shards
@@ -99,8 +99,8 @@ class Videos(Dataset[Batch | InputError]):
             for T, draw in zip(whole, draws, strict=True)
         ]
         lengths = [len(range(crop.start, crop.stop, crop.step)) for crop in chain(*crops)]
-        dtype = np.uint8 if self.index.shards[0].level == "frame-level" else np.float32
-        frames = np.empty((len(lengths), max(lengths), RGB + AUDIO), dtype)
+        padded = zero_frames(len(lengths), max(lengths), self.index.shards[0].level)
+        frames = padded.numpy()  # the same memory
         labels = np.zeros((len(lengths), self.classes), bool)
         ids: list[str] = []
         for video, its_crops in zip(self.index.read(numbers), crops, strict=True):
@@ -108,11 +108,10 @@ class Videos(Dataset[Batch | InputError]):
                 row = len(ids)
                 frames[row, : lengths[row], :RGB] = video.rgb[crop]
                 frames[row, : lengths[row], RGB:] = video.audio[crop]
-                frames[row, lengths[row] :] = 0
                 for label in video.labels if self.labelled else []:
                     labels[row, label] = True
                 ids.append(video.id)
-        return Batch(ids, torch.from_numpy(frames), torch.tensor(lengths), torch.from_numpy(labels))
+        return Batch(ids, padded, torch.tensor(lengths), torch.from_numpy(labels))
 
 
 USUAL_FRAMES = 400  # above the 300 of the dataset's longest videos
@@ -231,15 +230,31 @@ def synthesize(
 # Looking after the worker processes.
 
 
+def zero_frames(B: int, T: int, level: str) -> Tensor:
+    """In a worker, `default_collate` makes them in shared memory, which spares a copy."""
+    one = torch.zeros(
+        T, RGB + AUDIO, dtype=torch.uint8 if level == "frame-level" else torch.float32
+    )
+    try:
+        return default_collate([one] * B)
+    except RuntimeError as error:
+        raise out_of_memory(error) from None
+
+
 def hand_over(batch: Any) -> Any:
-    """A worker's batch goes to shared memory. Left to its queue, a failure would hang the run."""
+    """The rest goes to shared memory here: left to the queue, a failure would hang the run."""
     if get_worker_info() and isinstance(batch, Batch):
         try:
-            for tensor in batch.frames, batch.lengths, batch.labels:
-                tensor.share_memory_()
+            batch.lengths.share_memory_()
+            batch.labels.share_memory_()
         except RuntimeError as error:
-            return InputError(f"{error}; enlarge /dev/shm (docker --shm-size), or use --workers 0")
+            return out_of_memory(error)
     return batch
+
+
+def out_of_memory(error: RuntimeError) -> InputError:
+    fix = "enlarge /dev/shm (docker --shm-size), or use --workers 0"
+    return InputError(f"{error}; {fix if get_worker_info() else 'lower --batch-size'}")
 
 
 def start_worker(_number: int) -> None:

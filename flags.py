@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -32,29 +32,49 @@ class Recipe:
     seed: int = 0
 
 
-# The flags whose defaults depend on the data or on the number of processes.
-CHOSEN = "epochs", "batch_size", "lr", "head_rate", "weight_decay", "dropout", "inputs"
+# The flags whose defaults depend on the data, the number of processes or our version.
+CHOSEN = (
+    "epochs",
+    "batch_size",
+    "lr",
+    "head_rate",
+    "weight_decay",
+    "dropout",
+    "inputs",
+    "tuned_start",
+)
+USUAL = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}  # passes, dropout, decay * lr * steps
 
 
 def choose_recipe(
     args: argparse.Namespace, settings: models.Settings, videos: int, processes: int = 1
 ) -> tuple[Recipe, float]:
-    """The recipe and the dropout: the flags, and for the rest what suits this model and data."""
+    """The recipe and the dropout: the flags, and for the rest what suits this model and data.
+
+    The authors train 1024 units for five epochs at a rate of 0.001, with no dropout or weight
+    decay. So do we, nearly, on their five million videos. Fewer videos need more passes, more
+    passes need restraint, and fewer units can take a higher rate.
+    """
+    usual_passes, usual_dropout, usual_decay = USUAL[settings.encoder]
+    authors = args.schedule == "staircase"  # their optimiser has one rate, and batches of 128
+    small = min(1, (40_000 / videos) ** 0.25)  # 1 up to 40,000 videos, 0.3 at five million
+    narrow = min(4, (1024 / settings.hidden) ** 0.5)  # 2 at 256 units, 4 at 64
     crops = args.train_crops or Recipe.train_crops
-    epochs = args.epochs or math.ceil(12 / crops)
-    batch_size = args.batch_size or 128
-    lr = args.lr or 2e-3
-    steps = max(1000, epochs * crops * videos / (batch_size * processes))
-    decay = 0 if args.init else 3 / (lr * steps)
-    chosen: dict[str, Any] = {
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "lr": lr,
-        "head_rate": 1,
-        "weight_decay": decay,
-    }
-    dropout = 0.1 if args.dropout is None else args.dropout
-    return Recipe(**chosen | given(args, Recipe)), dropout
+
+    batch_size = args.batch_size or (128 if authors else min(128, max(8, videos // 40)))
+    steps_in_a_pass = videos / (batch_size * processes)
+    passes = max(5, usual_passes * small, min(40, 400 / steps_in_a_pass))  # 400 steps, if it can
+    epochs = args.epochs or math.ceil(passes / crops)
+    lr = args.lr or 2e-3 * narrow * max(0.5, small)
+
+    restraint = min(1, max(0, (epochs * crops - 5) / (usual_passes - 5)))  # none up to 5 passes
+    # Decay shrinks the weights in step with decay * lr * steps, so we fix that product. A run
+    # under 400 steps counts as 400, or each of its steps would wipe out too much.
+    steps = max(400, epochs * crops * steps_in_a_pass)
+    decay = 0 if args.init else usual_decay * restraint / (lr * steps)
+    dropout = usual_dropout * restraint if args.dropout is None else args.dropout
+    recipe = Recipe(epochs, batch_size, lr, 1 if authors else narrow, weight_decay=decay)
+    return replace(recipe, **given(args, Recipe)), dropout
 
 
 def number(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -89,6 +109,7 @@ FIELDS = {  # name: (help, the type of a number)
     "head": ("logistic (default), or a mixture of two experts", None),
     "normalize": ("frames to mean square 1 (default), or to length 1 as the authors do", None),
     "prior_bias": ("start each output bias at its label's odds (on)", None),
+    "tuned_start": ("start the LSTM's gates as running means (on, for scaled frames)", None),
     "dropout": ("on the input and the descriptor; default: by epochs", number(float, 0, 0.95)),
     "epochs": ("default: by data size", number(int, 1, 100_000)),
     "weight_decay": ("decoupled; default: by the run's length", number(float, 0, 1000)),
@@ -96,7 +117,10 @@ FIELDS = {  # name: (help, the type of a number)
         "videos in a step, for each process; default: up to 128",
         number(int, 1, 65_536),
     ),
-    "lr": ("the highest learning rate; default: by data size", number(float, 1e-12, math.inf)),
+    "lr": (
+        "the highest learning rate; default: by data size and width",
+        number(float, 1e-12, math.inf),
+    ),
     "head_rate": (
         "the head's rate, in multiples of --lr; default: by width",
         number(float, 1e-6, 1000),

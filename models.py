@@ -48,9 +48,10 @@ class Settings:
     points: int = 0  # outputs to pool; 0 stands for the usual number: one for "last", else three
     late_fusion: bool = False
     head: Literal["logistic", "moe"] = "logistic"
-    # These depart from the authors, who have "l2", False and 0.
+    # These depart from the authors, who have "l2", False, False and 0.
     normalize: Literal["scaled", "l2"] = "scaled"
     prior_bias: bool = True
+    tuned_start: bool = True  # of the LSTM's weights; it is made for scaled frames only
     dropout: float = 0.0  # for training, flags.choose_recipe sets it
 
     def __post_init__(self) -> None:
@@ -204,6 +205,10 @@ class Stack(nn.Module):
             layer = LSTM(width, hidden, both_ways, settings.layer_norm)
             self.layers.append(layer)
             width = layer.width
+        if settings.tuned_start and settings.normalize == "scaled":
+            for depth, module in enumerate(self.layers):
+                for lstm in module.children() if isinstance(module, Towers) else [module]:
+                    cast(LSTM, lstm).tune_start(first_layer=depth == 0)
         self.width = width
         self.directions = 2 if both_ways else 1
         self.points = settings.points
@@ -279,16 +284,31 @@ class LSTM(nn.Module):
         # PyTorch's layer holds the weights, so that cuDNN and our loop use the same ones.
         self.stock = nn.LSTM(width, hidden, bias=not layer_norm, bidirectional=both_ways)
         forget_bias = torch.tensor([0.0, 1, 0, 0]).repeat_interleave(hidden)  # gates i, f, g, o
-        for W, _, *biases in cast(list[list[Tensor]], self.stock.all_weights):
-            # PyTorch scales W by the units, not the inputs: a narrow layer would start saturated.
-            nn.init.uniform_(W, -(width**-0.5), width**-0.5)
-            for bias in biases:  # the two add up
+        for name, bias in self.stock.named_parameters():
+            if name.startswith("bias"):  # the two add up
                 bias.data.copy_(forget_bias / 2)
         if layer_norm:
             self.gate_gain = nn.ParameterList(torch.ones(4 * hidden) for _ in range(D))
             # A little noise: on silent audio all would be zero, where the norm's slope explodes.
             self.gate_shift = nn.ParameterList(torch.normal(forget_bias, 0.1) for _ in range(D))
             self.cell_norm = nn.ModuleList(nn.LayerNorm(hidden) for _ in range(D))
+
+    @torch.no_grad()
+    def tune_start(self, first_layer: bool) -> None:
+        """Our departure: start as running means of the frames, with the output gates open."""
+        for direction in range(self.directions):
+            W, _, *biases = cast(list[Tensor], self.stock.all_weights[direction])
+            i, f, _, o = (biases[0] if biases else self.gate_shift[direction]).chunk(4)
+            o += 2
+            if first_layer:
+                # σ(log n) = n / (n + 1), so a unit averages over about n steps: up to a whole crop.
+                log_n = torch.empty_like(f).uniform_(1, 45).log()
+                f += log_n - 1  # in place of the usual 1
+                i -= log_n
+                # PyTorch scales W by the units, not the inputs, which saturates a narrow layer.
+                W.uniform_(-1, 1).div_(W.shape[1] ** 0.5)
+            if self.layer_norm:  # at a gain of 1, noise swings the gates as far as their shifts do
+                self.gate_gain[direction].fill_(0.3)
 
 
 def resize(state: Tensor, videos: int) -> Tensor:

@@ -39,6 +39,7 @@ from conftest import (
     torchrun,
     video,
 )
+from experiments.compare import AUTHORS
 from plumbing import InputError
 from yt8m import Video
 
@@ -353,6 +354,41 @@ def test_each_bias_starts_at_its_labels_odds():
     assert runs.load_model("prior").head.bias.sigmoid().tolist() == pytest.approx([0.9, 0.3, 0.1])
     command(*still, "--no-prior-bias", "--out", "even")
     assert runs.load_model("even").head.bias.abs().max() <= 0.5
+
+
+def chosen(videos, *argv, processes=1, hidden=1024):
+    settings = models.Settings(classes=9, hidden=hidden)
+    return flags.choose_recipe(flags.parse(["--demo", *argv]), settings, videos, processes)
+
+
+def test_defaults_follow_the_data_the_width_and_the_processes():
+    assert chosen(4_906_660) == (flags.Recipe(5, 128, 1e-3, head_rate=1, weight_decay=0), 0)
+    recipe, _ = chosen(100, hidden=64)
+    assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 32, 8e-3, 4)
+    one, four = (chosen(40_000, processes=n)[0].weight_decay for n in (1, 4))
+    assert four == pytest.approx(4 * one) and one > 0  # for a quarter of the steps
+
+
+def test_the_authors_flags_undo_every_departure():
+    command(
+        "--data",
+        shard("a", video()),
+        "--classes",
+        2,
+        "--hidden",
+        4,
+        *AUTHORS.split(),
+        "--out",
+        "run",
+    )
+    recipe = flags.Recipe(**json.loads(Path("run/settings.json").read_text())["recipe"])
+    assert recipe == flags.Recipe(
+        5, 128, 1e-3, 1, weight_decay=0, schedule="staircase", head_l2=1e-8
+    )
+    model = runs.load_model("run")
+    _, _, b1, b2 = model.encoder.layers[0].stock.all_weights[0]
+    assert (b1 + b2).tolist() == pytest.approx([0] * 4 + [1] * 4 + [0] * 8, abs=0.02)
+    assert (model.gain == 1).all() and model.head.bias.abs().max() < 0.5
 
 
 def test_the_authors_staircase():
