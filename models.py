@@ -307,8 +307,8 @@ class LSTM(nn.Module):
                 i -= log_n
                 # PyTorch scales W by the units, not the inputs, which saturates a narrow layer.
                 W.uniform_(-1, 1).div_(W.shape[1] ** 0.5)
-            if self.layer_norm:  # at a gain of 1, noise swings the gates as far as their shifts do
-                self.gate_gain[direction].fill_(0.3)
+            if self.layer_norm:  # at a gain of 1, the normalised memory saturates tanh(c)
+                cast(Tensor, self.cell_norm[direction].weight).fill_(0.3)
 
 
 def resize(state: Tensor, videos: int) -> Tensor:
