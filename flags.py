@@ -43,7 +43,11 @@ CHOSEN = (
     "inputs",
     "tuned_start",
 )
-USUAL = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}  # passes, dropout, decay * lr * steps
+USUAL = {  # passes, dropout, decay * lr * steps
+    "mlp": (16, 0.3, 3),
+    "lstm": (12, 0.4, 3),
+    "lstm on audio": (12, 0.1, 1),  # a ninth of the features leaves less to learn by heart
+}
 
 
 def choose_recipe(
@@ -55,7 +59,10 @@ def choose_recipe(
     decay. So do we, nearly, on their five million videos. Fewer videos need more passes, more
     passes need restraint, and fewer units can take a higher rate.
     """
-    usual_passes, usual_dropout, usual_decay = USUAL[settings.encoder]
+    on_audio = settings.encoder == "lstm" and settings.inputs == "audio"
+    usual_passes, usual_dropout, usual_decay = USUAL[
+        "lstm on audio" if on_audio else settings.encoder
+    ]
     authors = args.schedule == "staircase"  # their optimiser has one rate, and batches of 128
     small = min(1, (40_000 / videos) ** 0.25)  # 1 up to 40,000 videos, 0.3 at five million
     narrow = min(4, (1024 / settings.hidden) ** 0.5)  # 2 at 256 units, 4 at 64
@@ -110,7 +117,7 @@ FIELDS = {  # name: (help, the type of a number)
     "normalize": ("frames to mean square 1 (default), or to length 1 as the authors do", None),
     "prior_bias": ("start each output bias at its label's odds (on)", None),
     "tuned_start": ("start the LSTM's gates as running means (on, for scaled frames)", None),
-    "dropout": ("on the input and the descriptor; default: by epochs", number(float, 0, 0.95)),
+    "dropout": ("on the input, and the MLP's output; default: by epochs", number(float, 0, 0.95)),
     "epochs": ("default: by data size", number(int, 1, 100_000)),
     "weight_decay": ("decoupled; default: by the run's length", number(float, 0, 1000)),
     "batch_size": (

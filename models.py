@@ -77,7 +77,6 @@ class Model(nn.Module):
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
         """(B, T, 1152) padded frames as stored, and (B,) lengths -> (B, classes) logits."""
         descriptors = self.describe(frames, lengths)
-        descriptors = self.dropout(descriptors)
         if self.training:
             return self.head(descriptors).float()
         with torch.autocast("cuda" if frames.is_cuda else "cpu", enabled=False):
@@ -88,7 +87,8 @@ class Model(nn.Module):
         lengths = lengths.cpu()  # where reading them never waits for a GPU
         if isinstance(self.encoder, MLP):
             means = mean_frame(frames, lengths)  # (B, 1152)
-            return self.encoder(self.dropout(self.normalize(means) * self.gain))
+            x = self.dropout(self.normalize(means) * self.gain)
+            return self.dropout(self.encoder(x))
         packing = pack(frames, lengths)  # no work is spent on padding
         x = dequantize(packing.drop_padding(frames))  # (N, 1152)
         x = self.normalize(x)
@@ -298,7 +298,8 @@ class LSTM(nn.Module):
         """Our departure: start as running means of the frames, with the output gates open."""
         for direction in range(self.directions):
             W, _, *biases = cast(list[Tensor], self.stock.all_weights[direction])
-            i, f, _, o = (biases[0] if biases else self.gate_shift[direction]).chunk(4)
+            bias = biases[0] if biases else self.gate_shift[direction]
+            i, f, _, o = bias.view(4, self.stock.hidden_size)
             o += 2
             if first_layer:
                 # σ(log n) = n / (n + 1), so a unit averages over about n steps: up to a whole crop.
