@@ -64,7 +64,7 @@ def check_same_run(folder: Path, saved: Saved, identity: Saved, values: Saved) -
     old, found = saved["identity"], []
     old_values = old | saved["settings"] | saved["recipe"]
     for name, now in (identity | values).items():
-        was = old_values[name]
+        was = old_values.get(name)
         if was == now or (name in flags.CHOSEN and old[name] is None and identity[name] is None):
             continue  # a default stays as it was chosen when the run began
         if name == "train shards":

@@ -72,7 +72,7 @@ def choose_recipe(
     steps_in_a_pass = videos / (batch_size * processes)
     passes = max(5, usual_passes * small, min(40, 400 / steps_in_a_pass))  # 400 steps, if it can
     epochs = args.epochs or math.ceil(passes / crops)
-    lr = args.lr or 2e-3 * narrow * max(0.5, small)
+    lr = args.lr or 2e-3 * max(0.5, small) * (1 if args.init else narrow)
 
     restraint = min(1, max(0, (epochs * crops - 5) / (usual_passes - 5)))  # none up to 5 passes
     # Decay shrinks the weights in step with decay * lr * steps, so we fix that product. A run

@@ -81,13 +81,9 @@ class Index:
     def read(self, numbers: Sequence[int] | np.ndarray) -> Iterator[Video]:
         """These videos, with both CRCs checked. Each one's frames last only until the next."""
         rows = self.rows[numbers]
-        columns = ["frames", "labels", "id_at", "id_size", "rgb_at", "audio_at"]
-        each = zip(
-            self.records(rows),
-            rows[columns].tolist(),
-            self.label_ends[numbers].tolist(),
-            strict=True,
-        )
+        layouts = rows[["frames", "labels", "id_at", "id_size", "rgb_at", "audio_at"]].tolist()
+        ends = self.label_ends[numbers].tolist()
+        each = zip(self.records(rows), layouts, ends, strict=True)
         for (shard, record), (T, count, id_at, id_size, rgb_at, audio_at), end in each:
             if SCATTERED in (id_at, rgb_at, audio_at):
                 yield yt8m.parse_video(record[HEADER:-FOOTER])
@@ -101,30 +97,38 @@ class Index:
     def records(self, rows: np.ndarray) -> Iterator[tuple[Shard, memoryview]]:
         """Neighbours come in one read, into a buffer small enough to stay in the CPU's cache."""
         buffer = np.empty(np.sort(rows["size"])[-8:].sum(), np.uint8).data
-        places = rows[["shard", "record", "offset", "size", "crc"]].tolist()
-        for run in runs_of_neighbours(places):
-            number, record, start, _, _ = run[0]
-            shard, wanted = self.shards[number], buffer[: sum(place[3] for place in run)]
+        for run in runs_of_neighbours(rows):
+            place, start = run[0], run[0].offset
+            shard = self.shards[place.shard]
             try:
                 with open(shard.path, "rb") as file:
                     file.seek(start)
-                    fetched = wanted[: file.readinto(wanted)]
-                for _, record, offset, size, crc in run:  # noqa: B007
-                    one = fetched[offset - start : offset - start + size]
-                    yt8m.unwrap_record(one)
-                    if int.from_bytes(one[-FOOTER:], "little") != crc:
+                    fetched = buffer[: file.readinto(buffer[: sum(one.size for one in run)])]
+                for place in run:
+                    record = fetched[place.offset - start :][: place.size]
+                    yt8m.unwrap_record(record)
+                    if int.from_bytes(record[-FOOTER:], "little") != place.crc:
                         raise InputError("the file has changed since it was indexed; run again")
-                    yield shard, one
+                    yield shard, record
             except (InputError, OSError):
-                with yt8m.blaming(shard.path, record):
+                with yt8m.blaming(shard.path, place.record):
                     raise
 
 
-def runs_of_neighbours(places: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+class Place(NamedTuple):
+    shard: int
+    record: int
+    offset: int
+    size: int
+    crc: int
+
+
+def runs_of_neighbours(rows: np.ndarray) -> Iterator[list[Place]]:
     """Up to eight records of one shard that follow each other."""
+    places = list(map(Place._make, rows[list(Place._fields)].tolist()))
     run = places[:1]
     for before, place in itertools.pairwise(places):
-        if len(run) == 8 or place[:2] != (before[0], before[1] + 1):
+        if len(run) == 8 or (place.shard, place.record) != (before.shard, before.record + 1):
             yield run
             run = []
         run.append(place)
