@@ -43,11 +43,9 @@ CHOSEN = (
     "inputs",
     "tuned_start",
 )
-USUAL = {  # passes, dropout, decay * lr * steps
-    "mlp": (16, 0.3, 3),
-    "lstm": (12, 0.4, 3),
-    "lstm on audio": (12, 0.1, 1),  # a ninth of the features leaves less to learn by heart
-}
+# Passes, dropout and decay * lr * steps. Audio alone, a ninth of a frame, needs less restraint.
+USUAL = {"mlp": (20, 0.3, 4.5), "lstm": (12, 0.4, 3)}
+USUAL_ON_AUDIO = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}
 
 
 def choose_recipe(
@@ -59,10 +57,8 @@ def choose_recipe(
     decay. So do we, nearly, on their five million videos. Fewer videos need more passes, more
     passes need restraint, and fewer units can take a higher rate.
     """
-    on_audio = settings.encoder == "lstm" and settings.inputs == "audio"
-    usual_passes, usual_dropout, usual_decay = USUAL[
-        "lstm on audio" if on_audio else settings.encoder
-    ]
+    usual = USUAL_ON_AUDIO if settings.inputs == "audio" else USUAL
+    usual_passes, usual_dropout, usual_decay = usual[settings.encoder]
     authors = args.schedule == "staircase"  # their optimiser has one rate, and batches of 128
     small = min(1, (40_000 / videos) ** 0.25)  # 1 up to 40,000 videos, 0.3 at five million
     narrow = min(4, (1024 / settings.hidden) ** 0.5)  # 2 at 256 units, 4 at 64

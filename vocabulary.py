@@ -86,7 +86,9 @@ def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
         if not re.fullmatch(r"\s*\d{1,9}\s*", label) or int(label) in names:
             raise InputError(f"{path}, line {line}: {label!r} is not a new label number; fix it")
         names[int(label)] = " ".join(CONTROL.sub(" ", name).split())
-    size = max(names, default=-1) + 1
+    if not names:
+        raise InputError(f"{path}: no names under the header; give a row for each class")
+    size = max(names) + 1
     release = next((release for release in CLASSES if CLASSES[release] == size), None)
     if not release and len(names) == 1000 < size < CLASSES[2018]:  # 2019 names a part of 2018's
         release = 2018
