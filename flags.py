@@ -33,16 +33,8 @@ class Recipe:
 
 
 # The flags whose defaults depend on the data, the number of processes or our version.
-CHOSEN = (
-    "epochs",
-    "batch_size",
-    "lr",
-    "head_rate",
-    "weight_decay",
-    "dropout",
-    "inputs",
-    "tuned_start",
-)
+CHOSEN = ["epochs", "batch_size", "lr", "head_rate", "weight_decay", "dropout"]
+CHOSEN += ["inputs", "tuned_start"]
 # Passes, dropout and decay * lr * steps. Audio alone, a ninth of a frame, needs less restraint.
 USUAL = {"mlp": (20, 0.3, 4.5), "lstm": (12, 0.4, 3)}
 USUAL_ON_AUDIO = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}
@@ -116,18 +108,9 @@ FIELDS = {  # name: (help, the type of a number)
     "dropout": ("on the input, and the MLP's output; default: by epochs", number(float, 0, 0.95)),
     "epochs": ("default: by data size", number(int, 1, 100_000)),
     "weight_decay": ("decoupled; default: by the run's length", number(float, 0, 1000)),
-    "batch_size": (
-        "videos in a step, for each process; default: up to 128",
-        number(int, 1, 65_536),
-    ),
-    "lr": (
-        "the highest learning rate; default: by data size and width",
-        number(float, 1e-12, math.inf),
-    ),
-    "head_rate": (
-        "the head's rate, in multiples of --lr; default: by width",
-        number(float, 1e-6, 1000),
-    ),
+    "batch_size": ("videos in a step, for each process (up to 128)", number(int, 1, 65_536)),
+    "lr": ("the highest rate; default: by data size and width", number(float, 1e-12, math.inf)),
+    "head_rate": ("the head's rate over --lr; default: by width", number(float, 1e-6, 1000)),
     "schedule": ("up, then down to 0 (default), or the authors' x 0.95 every 4M videos", None),
     "clip": ("the gradient's greatest norm (1)", number(float, 1e-6, math.inf)),
     "head_l2": ("L2 penalty on the head (0; the authors: 1e-8)", number(float, 0, 1)),

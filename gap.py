@@ -166,16 +166,15 @@ REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{
 
 
 def as_tensors(scores: Array, labels: Array) -> tuple[Tensor, Tensor]:
-    scores, labels = (
-        x.detach()
-        if isinstance(x, Tensor)
-        else torch.from_numpy(np.require(x, requirements=["C", "W"]))
-        for x in (scores, labels)
-    )
+    def convert(x: Array) -> Tensor:
+        if isinstance(x, Tensor):
+            return x.detach()
+        return torch.from_numpy(np.require(x, requirements=["C", "W"]))  # contiguous, writable
+
+    scores, labels = convert(scores), convert(labels)
     if scores.ndim != 2 or scores.shape != labels.shape or 0 in scores.shape:
-        raise InputError(
-            f"give two (N, classes) arrays, not {[*scores.shape]} and {[*labels.shape]}"
-        )
+        shapes = f"{tuple(scores.shape)} and {tuple(labels.shape)}"
+        raise InputError(f"give scores and 0/1 labels, both (N, classes), not {shapes}")
     return scores if scores.dtype == torch.float32 else scores.double(), labels.bool()
 
 

@@ -177,15 +177,12 @@ def scan(path: Path, skimming: bool = True) -> Index:
                     raise InputError(yt8m.CUT_SHORT)
                 record = np.zeros(size, np.uint8).data
                 proved = len(parts) == 2 and None not in releases
-                video = (
-                    skim(file, offset, record) if skimming and proved and size > 16 * PEEK else None
-                )
-                if not video:
+                worth_it = skimming and proved and size > 16 * PEEK
+                if not (video := skim(file, offset, record) if worth_it else None):
                     fill(file, offset, record, 0, size)
                     video = yt8m.parse_video(yt8m.unwrap_record(record))
-                    parts |= {
-                        part for part in {"rgb", "audio"} - parts if getattr(video, part).any()
-                    }
+                    unseen = {"rgb", "audio"} - parts
+                    parts |= {part for part in unseen if getattr(video, part).any()}
                 levels.add(video.level)
                 releases.add(video.release)
                 if len(levels) > 1 or len(releases - {None}) > 1:
@@ -221,11 +218,8 @@ def skim(file: IO[bytes], offset: int, record: memoryview) -> Video | None:
         yt8m.check_context(context)
         id, labels, release = yt8m.parse_context(context)
         rgb, audio = yt8m.view_frames(lists["rgb"], RGB), yt8m.view_frames(lists["audio"], AUDIO)
-        if (
-            is_googles(id, release)
-            and len(lists) == 2
-            and len(rgb) == len(audio) <= yt8m.MAX_FRAMES
-        ):
+        usual = len(lists) == 2 and len(rgb) == len(audio) <= yt8m.MAX_FRAMES
+        if usual and is_googles(id, release):
             return Video(id, labels, rgb, audio, release)
     return None
 

@@ -267,6 +267,7 @@ class LSTM(nn.Module):
             if self.layer_norm:
                 gates = self.normalize_gates(gates, direction)
             h, c = cell(gates, c, norm)
+            h = h.to(recurrence.U.dtype)  # in mixed precision, only c stays float32
             outputs.append(h)
         return torch.cat(outputs[::way])
 

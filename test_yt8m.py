@@ -208,6 +208,18 @@ def test_zero_bytes_mean_no_picture_or_no_audio(name, part):
     torch.testing.assert_close(model(frames, lengths), model(floats, lengths))
 
 
+@pytest.mark.parametrize("name", ["mlp", "layernorm", "adaptive"])
+def test_mixed_precision_stays_near_float32(name):
+    frames, lengths = random_batch([5, 3])
+    model, results = models.build(name, classes=6, hidden=8), []
+    for mixed in False, True:
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            logits = model(frames, lengths)
+        gradients = torch.autograd.grad(logits.sum(), model.parameters())
+        results.append(torch.cat([tensor.flatten() for tensor in (logits, *gradients)]))
+    assert 0 < (results[0] - results[1]).norm() < 0.1 * results[0].norm()
+
+
 def test_layer_norm_has_finite_gradients_on_silence():
     frames, lengths = random_batch([60, 50])
     frames[..., 1024:] = 0

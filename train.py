@@ -6,6 +6,7 @@ Train on random crops, validate, average over crops and models, and write the su
 
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -125,12 +126,8 @@ def loaders(
     classes, stride = model.settings.classes, model.settings.crop_stride
     training = data.Videos(videos.train, classes, stride, crops=recipe.train_crops)
     validation = data.Videos(videos.validate, classes, stride)
-    return (
-        data.Loader(
-            training, recipe.batch_size, **machine.reading, rank=machine.rank, world=machine.world
-        ),
-        data.Loader(validation, recipe.batch_size, **machine.reading),
-    )
+    loader = partial(data.Loader, batch_size=recipe.batch_size, **machine.reading)
+    return loader(training, rank=machine.rank, world=machine.world), loader(validation)
 
 
 # 2. Ensemble: average probabilities over crops and over models, the paper's largest gain.

@@ -223,7 +223,7 @@ WIDTHS = {"rgb": RGB, "audio": AUDIO, "audio_embedding": AUDIO}
 MEAN_WIDTHS = {"mean_rgb": RGB, "mean_audio": AUDIO}
 AGAIN, REWRITE = "download or copy it again", "write it with yt8m.write_videos (see docs/data.md)"
 CUT_SHORT = f"the file is cut short; {AGAIN}"
-MEDIAPIPE = "this is MediaPipe's layout; read a features.pb with yt8m.read_mediapipe (docs/data.md)"
+MEDIAPIPE = "read MediaPipe's features.pb with yt8m.read_mediapipe (see docs/data.md)"
 
 
 @contextmanager
@@ -248,14 +248,12 @@ def check_header(header: bytes) -> None:
         raise InputError(f"the file is empty; remove it, or {AGAIN}")
     elif header.startswith(b"\x1f\x8b"):
         raise InputError("this is a gzip file; unpack it")
-    elif re.match(
-        rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]{0,4}[\0-\x7f]\n.(clip/|RGB/)", header, re.S
-    ):
-        raise InputError(MEDIAPIPE)
     elif re.fullmatch(rb"\s*<[ -~\s]+", header):
         raise InputError(f"this is a web page, not a shard; {AGAIN}")
     elif re.fullmatch(rb"(\xef\xbb\xbf)?[ -~\s]{4,}", header):
         raise InputError("this is text, such as a CSV, not a shard; give only TFRecord files")
+    elif header.startswith(b"\n"):  # as a bare payload does
+        raise InputError(f"no TFRecord framing; {MEDIAPIPE}, and if it is a shard, {AGAIN}")
     elif not any(header):
         raise InputError(f"the file is padded with zeros; {AGAIN}")
     elif len(header) < HEADER:
@@ -267,7 +265,7 @@ def check_header(header: bytes) -> None:
 def check_record(context: Context, lists: Lists) -> None:
     found = lists.keys() & WIDTHS if lists else {key for key in MEAN_WIDTHS if key in context}
     if "RGB/feature/floats" in lists:
-        raise InputError(MEDIAPIPE)
+        raise InputError(f"it has MediaPipe's keys; {MEDIAPIPE}")
     if not found:
         keys = sorted([*context, *lists])[:9]
         raise InputError(f"it has no rgb or audio, only {keys}; if it is a video, {REWRITE}")
