@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,7 @@ class Machine:
             self.dtype = torch.float32
         if workers is None:  # a CPU's cores are better spent on the model
             workers = max(1, min(8, usable_cores() // neighbours - 1)) if self.cuda else 0
-        self.reading: dict[str, Any] = {"workers": workers, "pin_memory": self.cuda}
+        self.workers = workers
         self.stopping = self.agreed_to_end = False
 
     def autocast(self) -> torch.autocast:

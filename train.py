@@ -6,7 +6,6 @@ Train on random crops, validate, average over crops and models, and write the su
 
 import tempfile
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import torch
@@ -126,8 +125,11 @@ def loaders(
     classes, stride = model.settings.classes, model.settings.crop_stride
     training = data.Videos(videos.train, classes, stride, crops=recipe.train_crops)
     validation = data.Videos(videos.validate, classes, stride)
-    loader = partial(data.Loader, batch_size=recipe.batch_size, **machine.reading)
-    return loader(training, rank=machine.rank, world=machine.world), loader(validation)
+    size, workers, pin = recipe.batch_size, machine.workers, machine.cuda
+    return (
+        data.Loader(training, size, workers, pin, rank=machine.rank, world=machine.world),
+        data.Loader(validation, size, workers, pin),
+    )
 
 
 # 2. Ensemble: average probabilities over crops and over models, the paper's largest gain.
@@ -189,7 +191,7 @@ def submit(
     strides = {model.settings.crop_stride for model in job.ensemble}
     stride = strides.pop() if crops == 1 and len(strides) == 1 else 1  # else read all frames
     dataset = data.Videos(videos, classes, stride, labelled=split == "validate")
-    loader = data.Loader(dataset, job.batch_size, **machine.reading)
+    loader = data.Loader(dataset, job.batch_size, machine.workers, pin_memory=machine.cuda)
     ids, predictions = predict(job.ensemble, loader, machine, crops)
     if not job.folder:  # only the first process writes
         return

@@ -258,7 +258,7 @@ def plain_job(files: list[str], hidden: int, epochs: int) -> Round:
         model = Stock(hidden, packed=True).to(machine.device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         scaler = torch.amp.GradScaler(enabled=machine.cuda)
-        batches = package_batches(files, **machine.reading)
+        batches = package_batches(files, machine.workers, pin_memory=machine.cuda)
         for _ in range(epochs):
             for frames, lengths, labels in batches:
                 with machine.autocast():
