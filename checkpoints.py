@@ -84,7 +84,7 @@ def check_same_run(folder: Path, saved: Saved, identity: Saved, values: Saved) -
 def from_format_1(old: Saved) -> Saved:
     identity, progress = old["identity"], old["progress"]
     added = {"stride": 5, "points": 1 if old["settings"]["pooling"] == "last" else 3}
-    defaults = {"batch_size": 128, "inputs": "both"}
+    defaults = {"batch_size": 128, "inputs": "both", "prior_bias": True}
     not_given = {name: None for name, value in defaults.items() if identity[name] == value}
     release, size = old["release"], old["settings"]["classes"]
     relabelled = release and size < CLASSES[release]

@@ -34,7 +34,7 @@ class Recipe:
 
 # The flags whose defaults depend on the data, the number of processes or our version.
 CHOSEN = ["epochs", "batch_size", "lr", "head_rate", "weight_decay", "dropout"]
-CHOSEN += ["inputs", "tuned_start"]
+CHOSEN += ["inputs", "prior_bias", "tuned_start"]
 # Passes, dropout and decay * lr * steps. Audio alone, a ninth of a frame, needs less restraint.
 USUAL = {"mlp": (20, 0.3, 4.5), "lstm": (12, 0.4, 3)}
 USUAL_ON_AUDIO = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}
@@ -42,8 +42,8 @@ USUAL_ON_AUDIO = {"mlp": (16, 0.3, 3), "lstm": (12, 0.1, 1)}
 
 def choose_recipe(
     args: argparse.Namespace, settings: models.Settings, videos: int, processes: int = 1
-) -> tuple[Recipe, float]:
-    """The recipe and the dropout: the flags, and for the rest what suits this model and data.
+) -> tuple[Recipe, models.Settings]:
+    """The recipe and the settings: the flags, and for the rest what suits this model and data.
 
     The authors train 1024 units for five epochs at a rate of 0.001, with no dropout or weight
     decay. So do we, nearly, on their five million videos. Fewer videos need more passes, more
@@ -67,9 +67,11 @@ def choose_recipe(
     # under 400 steps counts as 400, or each of its steps would wipe out too much.
     steps = max(400, epochs * crops * steps_in_a_pass)
     decay = 0 if args.init else usual_decay * restraint / (lr * steps)
-    dropout = usual_dropout * restraint if args.dropout is None else args.dropout
+    # Given the steps, the MLP on pictures does better if it finds the labels' odds by itself.
+    prior_bias = settings.encoder == "lstm" or usual is USUAL_ON_AUDIO or steps < 700
+    settings = replace(settings, dropout=usual_dropout * restraint, prior_bias=prior_bias)
     recipe = Recipe(epochs, batch_size, lr, 1 if authors else narrow, weight_decay=decay)
-    return replace(recipe, **given(args, Recipe)), dropout
+    return replace(recipe, **given(args, Recipe)), replace(settings, **given(args, models.Settings))
 
 
 def number(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -103,7 +105,7 @@ FIELDS = {  # name: (help, the type of a number)
     "late_fusion": ("an LSTM for each modality, under one LSTM", None),
     "head": ("logistic (default), or a mixture of two experts", None),
     "normalize": ("frames to mean square 1 (default), or to length 1 as the authors do", None),
-    "prior_bias": ("start each output bias at its label's odds (on)", None),
+    "prior_bias": ("start each output bias at its label's odds; default: by model", None),
     "tuned_start": ("start the LSTM's gates as running means (on, for scaled frames)", None),
     "dropout": ("on the input, and the MLP's output; default: by epochs", number(float, 0, 0.95)),
     "epochs": ("default: by data size", number(int, 1, 100_000)),

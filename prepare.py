@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,8 +79,7 @@ def training(args: Namespace, machine: Machine, cleanup: ExitStack) -> Job:
     classes = choose_classes(args, videos, parent)
     name, settings = choose_settings(args, videos.train, classes.size, parent)
     check_fit(videos, settings)
-    recipe, dropout = flags.choose_recipe(args, settings, len(videos.train), machine.world)
-    settings = replace(settings, dropout=dropout)
+    recipe, settings = flags.choose_recipe(args, settings, len(videos.train), machine.world)
     if recipe.train_crops > settings.crop_stride:
         raise InputError(
             "--train-crops needs a model that crops, with a --stride at least as large"
@@ -157,7 +156,7 @@ def choose_settings(
     changes = flags.given(args, Settings) | {"classes": classes}
     if parent:
         name, base = "fine-tuned", parent["settings"]
-        for flag in changes.keys() - {"classes", "dropout", "crop", "stride"}:
+        for flag in changes.keys() - {"classes", "dropout", "prior_bias", "crop", "stride"}:
             if changes[flag] != base[flag]:
                 raise InputError(
                     f"{args.init} has {flag} {base[flag]}, which --init keeps; drop the flag"

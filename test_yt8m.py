@@ -368,13 +368,15 @@ def test_each_bias_starts_at_its_labels_odds():
     assert runs.load_model("even").head.bias.abs().max() <= 0.5
 
 
-def chosen(videos, *argv, processes=1, hidden=1024):
-    settings = models.Settings(classes=9, hidden=hidden)
-    return flags.choose_recipe(flags.parse(["--demo", *argv]), settings, videos, processes)
+def chosen(videos, processes=1, **changes):
+    settings = models.Settings(classes=9, **changes)
+    return flags.choose_recipe(flags.parse(["--demo"]), settings, videos, processes)
 
 
 def test_defaults_follow_the_data_the_width_and_the_processes():
-    assert chosen(4_906_660) == (flags.Recipe(5, 128, 1e-3, head_rate=1, weight_decay=0), 0)
+    recipe, settings = chosen(4_906_660)
+    assert (recipe, settings.dropout) == (flags.Recipe(5, 128, 1e-3, 1, weight_decay=0), 0)
+    assert [chosen(n, encoder="mlp")[1].prior_bias for n in (100, 6000)] == [True, False]
     recipe, _ = chosen(100, hidden=64)
     assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 32, 8e-3, 4)
     one, four = (chosen(40_000, processes=n)[0].weight_decay for n in (1, 4))
