@@ -141,7 +141,7 @@ def result(args: argparse.Namespace, scratch: Path) -> None:
     print(TIMES)
     for path, peer, trials in [
         (args.means, "starter", ["--epochs 3", ""]),
-        (args.audioset, "kong", ["--hidden 128 --epochs 4"]),
+        (args.audioset, "kong", ["--hidden 128 --epochs 6"]),
     ]:
         for number, flags in enumerate(trials if path else []):
             argv = "--data", path, *flags.split(), "--out", scratch / f"{peer}{number}"
