@@ -126,7 +126,7 @@ def command(title: str, *argv: object) -> None:
     """A row for one Python process, start-up included."""
     began = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, argv)], stdout=subprocess.PIPE, text=True)
-    scores = re.findall(r"GAP (\S+)", "".join(process.stdout or []))
+    scores = re.findall(r"GAP (\d\S+)", "".join(process.stdout or []))
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{title} failed")
