@@ -176,7 +176,9 @@ def scale(_args: argparse.Namespace, scratch: Path) -> None:
         folder, file = scratch / str(count), scratch / "submission.csv"
         write_copies(folder, videos, count)
         rows = (f"{id},{pairs}\n" for id in itertools.islice(ids(), 60 * count))
-        file.write_text(",".join(gap.SUBMISSION) + "\n" + "".join(rows))
+        with file.open("w") as submission:  # row by row: a child's peak memory starts at ours
+            submission.write(",".join(gap.SUBMISSION) + "\n")
+            submission.writelines(rows)
         load = f"import data; batches = data.loader({str(folder)!r}); "
         small = "--hidden=16", "--batch-size=512", "--epochs=1"
         training = "-m", "train", "--data", folder, *small, "--out", scratch / f"run{count}"
