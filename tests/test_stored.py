@@ -12,7 +12,7 @@ from tests.helpers import STORED, command, googles, refused, report, rows, score
 
 COMMON = "--batch-size", 4, "--epochs", 2, "--device", "cpu", "--float32"
 OWN = "--classes", 5, "--hidden", 2, "--inputs", "audio"
-TWO = STORED / "format-2"
+TWO, THREE = STORED / "format-2", STORED / "format-3"
 
 
 def assert_same_scores(folder, run):
@@ -32,6 +32,8 @@ def assert_same_scores(folder, run):
         ("format-2/tuned", "format-2/tuning"),
         ("format-2/release", "format-2/google"),
         ("format-3/finished", "format-2/shards"),
+        ("format-3/mlp", "format-2/shards"),
+        ("format-3/tuned", "format-2/tuning"),
     ],
 )
 def test_stored_runs_predict_the_same(run, shards):
@@ -71,10 +73,33 @@ def test_format_2_runs_continue_to_the_same_end(name, flags, ends_as):
     assert len(rows("run/log.csv")) == len(rows(TWO / ends_as / "log.csv"))
 
 
-def test_a_format_3_run_continues_to_the_same_end():
-    shutil.copytree(STORED / "format-3/stopped", "run")
-    command("--data", TWO / "shards", *OWN, *COMMON, "--out", "run")
-    assert_same_scores("run", STORED / "format-3/finished")
+MLP = "--model", "mlp", "--dropout", 0.3, "--weight-decay", 0.1, "--batch-size", 5
+TUNED = "--data", TWO / "tuning", "--init", THREE / "finished", "--classes", 3
+
+
+@pytest.mark.parametrize(
+    "name, flags, ends_as",
+    [
+        ("stopped", ["--data", TWO / "shards", *OWN], "finished"),
+        ("mlp-stopped", ["--data", TWO / "shards", *OWN, *MLP], "mlp"),
+    ],
+)
+def test_format_3_runs_continue_to_the_same_end(name, flags, ends_as):
+    shutil.copytree(THREE / name, "run")
+    command(*COMMON, *flags, "--out", "run")
+    assert_same_scores("run", THREE / ends_as)
+    rates = (
+        [float(row["lr"]) for row in rows(f / "log.csv")] for f in (Path("run"), THREE / ends_as)
+    )
+    assert next(rates) == pytest.approx(next(rates))
+
+
+def test_a_fine_tuned_format_3_run_knows_its_parent():
+    shutil.copytree(THREE / "tuned", "run")
+    other = "--init", TWO / "finished"
+    assert "started from other weights" in refused(*TUNED, *COMMON, *other, "--out", "run")
+    parents = "--validate", TWO / "shards/train0.tfrecord", "--classes", 3
+    assert "every validation video" in refused(*parents, "--predict", "run")
 
 
 @pytest.mark.parametrize("run", sorted(STORED.glob("*/*/checkpoint.pt")))
