@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import yt8m
-from plumbing import splits
-from plumbing.classes import for_reading
-from plumbing.index import Index
-from plumbing.shards import Paths
-from plumbing.workers import Workers, empty
+from plumbing.reading import splits
+from plumbing.reading.classes import for_reading
+from plumbing.reading.index import Index
+from plumbing.reading.shards import Paths
+from plumbing.reading.workers import Workers, empty
 from yt8m import AUDIO, RGB, AnyPath, InputError, Video
 
 SOURCE = Path(__file__).read_bytes()  # as it was imported: a run is known by its code

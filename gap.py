@@ -196,7 +196,8 @@ def judge(rows: Iterator[Row]) -> Iterator[Predictions]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    from plumbing import classes, flags, splits, tables  # here, so that the rest works by itself
+    from plumbing.reading import classes, splits, tables
+    from plumbing.running import flags
     from plumbing.terminal import clean_exit, say
 
     with clean_exit():

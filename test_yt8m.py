@@ -18,7 +18,7 @@ import gap
 import models
 import train
 import yt8m
-from plumbing import checkpoints
+from plumbing.running import checkpoints
 from tests.helpers import TINY, command, indexed, report, rows, scores_in, shard, torchrun, video
 from yt8m import InputError, Video
 

@@ -29,12 +29,13 @@ import data
 import gap
 import models
 from models import send, setting
-from plumbing import checkpoints, classes, flags, folders, runs, shards, splits, tables
-from plumbing.checkpoints import Saved
-from plumbing.flags import fields_of
-from plumbing.index import Index
-from plumbing.machine import Machine, memory
-from plumbing.splits import Splits
+from plumbing.reading import classes, shards, splits, tables
+from plumbing.reading.index import Index
+from plumbing.reading.splits import Splits
+from plumbing.running import checkpoints, flags, folders, runs
+from plumbing.running.checkpoints import Saved
+from plumbing.running.flags import fields_of
+from plumbing.running.machine import Machine, memory
 from plumbing.terminal import Meter, clean_exit, say
 from yt8m import AnyPath, InputError, Video
 

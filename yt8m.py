@@ -476,7 +476,7 @@ def view_mean(feature: proto.Feature, width: int) -> np.ndarray:
 
 
 def main() -> None:
-    from plumbing import inspection  # here, so that the rest of this file works by itself
+    from plumbing.running import inspection
 
     inspection.main()
 

@@ -16,7 +16,7 @@ import gap
 import models
 import train
 from experiments.trials import folds_of
-from plumbing.machine import Machine
+from plumbing.running.machine import Machine
 
 
 class Logistic(nn.Linear):

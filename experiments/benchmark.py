@@ -24,7 +24,7 @@ import data
 import yt8m
 from experiments.race import Contender, race
 from experiments.trials import print_row
-from plumbing import shards
+from plumbing.reading import shards
 
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 RATES = "| task | implementation | videos/s | range | ratio |\n|---|---|--:|--:|--:|"

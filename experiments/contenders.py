@@ -21,8 +21,8 @@ import gap
 import models
 import train
 from experiments.race import Round
-from plumbing import index
-from plumbing.machine import Machine
+from plumbing.reading import index
+from plumbing.running.machine import Machine
 
 BATCH, CLASSES = 128, 3862
 

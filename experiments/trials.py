@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import train
-from plumbing import shards
+from plumbing.reading import shards
 
 FOLDS = 4
 

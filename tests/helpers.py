@@ -18,7 +18,8 @@ import data
 import gap
 import train
 import yt8m
-from plumbing import index, runs, shards
+from plumbing.reading import index, shards
+from plumbing.running import runs
 from yt8m import Video
 
 HERE = Path(__file__).parent.parent  # the project

@@ -11,7 +11,7 @@ import data
 import gap
 import models
 import train
-from plumbing import machine
+from plumbing.running import machine
 from test_yt8m import VARIANTS, random_batch
 from tests.helpers import TINY, refused, report, rows
 

@@ -23,8 +23,9 @@ import data
 import gap
 import train
 import yt8m
-from plumbing import InputError, index, shards, tables, workers
-from plumbing.classes import Vocabulary
+from plumbing import InputError
+from plumbing.reading import index, shards, tables, workers
+from plumbing.reading.classes import Vocabulary
 from tests.helpers import (
     HERE,
     STORED,

@@ -18,8 +18,9 @@ import torch
 
 import gap
 import train
-from plumbing import checkpoints, index, runs
-from plumbing.machine import Machine
+from plumbing.reading import index
+from plumbing.running import checkpoints, runs
+from plumbing.running.machine import Machine
 from tests.helpers import (
     TINY,
     at_step,

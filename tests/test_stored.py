@@ -7,7 +7,7 @@ import pytest
 
 import train
 import yt8m
-from plumbing import checkpoints
+from plumbing.running import checkpoints
 from tests.helpers import STORED, command, googles, refused, report, rows, scores_in, shard, video
 
 COMMON = "--batch-size", 4, "--epochs", 2, "--device", "cpu", "--float32"

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plumbing.index import Index
-from plumbing.splits import Splits
+from plumbing.reading.index import Index
+from plumbing.reading.splits import Splits
 from yt8m import CLASSES, AnyPath, InputError, Release
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from crc32c import crc32c
 
 import yt8m
+from plumbing.reading.workers import Workers
 from plumbing.terminal import Meter
-from plumbing.workers import Workers
 from yt8m import FOOTER, HEADER, InputError, Release, Video
 
 ROW = np.dtype(  # one for each video

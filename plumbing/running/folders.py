@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from plumbing.machine import Machine
+from plumbing.running.machine import Machine
 from plumbing.terminal import say
 from yt8m import InputError, replacing
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from plumbing.reading.workers import STOP_SIGNALS
 from plumbing.terminal import naming_the_file, say
-from plumbing.workers import STOP_SIGNALS
 from yt8m import InputError
 
 Value = TypeVar("Value")

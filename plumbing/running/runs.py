@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plumbing import checkpoints, folders
-from plumbing.checkpoints import NAME, Saved
-from plumbing.index import Index
-from plumbing.machine import Machine, Stop
-from plumbing.splits import Splits
+from plumbing.reading.index import Index
+from plumbing.reading.splits import Splits
+from plumbing.running import checkpoints, folders
+from plumbing.running.checkpoints import NAME, Saved
+from plumbing.running.machine import Machine, Stop
 from plumbing.terminal import Meter, say
 from yt8m import InputError, replacing
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from plumbing import index, shards
+from plumbing.reading import index, shards
 from plumbing.terminal import Meter, Parser, clean_exit, naming_the_file, printable, say
 from yt8m import CLASSES, InputError
 

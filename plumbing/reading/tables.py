@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from plumbing.classes import Vocabulary
-from plumbing.index import Index, fingerprint
+from plumbing.reading.classes import Vocabulary
+from plumbing.reading.index import Index, fingerprint
 from yt8m import (
     AGAIN,
     CLASSES,

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plumbing import index, shards
-from plumbing.index import Index, Shard
-from plumbing.shards import Files
+from plumbing.reading import index, shards
+from plumbing.reading.index import Index, Shard
+from plumbing.reading.shards import Files
 from plumbing.terminal import say
 from yt8m import ROW_OF_FLAGS, InputError
 

@@ -24,9 +24,9 @@ from typing import Any
 
 import torch
 
-from plumbing.classes import Vocabulary
-from plumbing.index import Index, Shard
-from plumbing.splits import Seen, seen_in
+from plumbing.reading.classes import Vocabulary
+from plumbing.reading.index import Index, Shard
+from plumbing.reading.splits import Seen, seen_in
 from yt8m import AUDIO, CLASSES, LFS_POINTER, LFS_START, RGB, InputError
 
 FORMAT = 3

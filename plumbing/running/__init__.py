@@ -1,0 +1,1 @@
+"""Under train.py: from flags to a job, run folders, devices, and the other commands."""
