@@ -18,9 +18,7 @@ from plumbing.reading.classes import for_reading
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Paths
 from plumbing.reading.workers import Workers, empty
-from yt8m import AUDIO, RGB, AnyPath, InputError, Video
-
-SOURCE = Path(__file__).read_bytes()  # as it was imported: a run is known by its code
+from yt8m import AUDIO, RGB, AnyPath, Video, check_range
 
 # Section 4.2: keep one frame in `stride`, which is 5. Only the start is random.
 
@@ -165,17 +163,12 @@ def loader(
     stride: int = 5,
 ) -> Epochs:
     """Shuffled batches of every record in one split's shards."""
-    check_counts(batch_size=batch_size, stride=stride)
+    check_range("batch_size", batch_size, 1)
+    check_range("stride", stride, 1)
     index = splits.one_split(files, workers)
     classes = for_reading(index, classes, otherwise=yt8m.CLASSES[2017])
     videos = Videos(index, classes, stride if crop else 1)
     return Epochs(videos, batch_size, workers, secrets.randbits(31) if seed is None else seed)
-
-
-def check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if count < 1:
-            raise InputError(f"{name} is {count}; give 1 or more")
 
 
 # The synthetic dataset, for the demo and the tests.

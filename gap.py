@@ -4,8 +4,8 @@
 """
 
 import csv
-import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from yt8m import MAX_CLASSES, SUBMISSION, InputError, to_cell
+from yt8m import InputError
 
 TOP = 20  # predictions that count for each video
+SUBMISSION = "VideoId", "LabelConfidencePairs"  # Kaggle's header
 Array = ArrayLike | Tensor
 
 
@@ -105,7 +106,15 @@ def write_submission(file: IO[str], ids: list[str], predictions: Predictions) ->
         writer.writerow([to_cell(id), layout % tuple(pairs)])
 
 
-# Beyond the paper: what a score is worth, and where it comes from.
+FORMULA = re.compile(r"'*\s*[=+@-]")  # how a spreadsheet's formulas begin, or our escape of one
+
+
+def to_cell(id: str) -> str:
+    """An apostrophe keeps a spreadsheet from running an id. Kaggle needs Google's unchanged."""
+    return f"'{id}" if FORMULA.match(id) and not re.fullmatch(r"[\w-]+", id, re.ASCII) else id
+
+
+# Beyond the paper: what a score is worth.
 
 
 def mean_average_precision(scores: Array, labels: Array) -> float:
@@ -125,34 +134,6 @@ def frequency_gap(predictions: Predictions) -> float:
     for rank, label in enumerate(np.argsort(-np.bincount(truths), kind="stable")[:TOP]):
         hits[rank, videos[truths == label]] = True
     return average_precision(-np.arange(hits.size), hits, positives=len(truths))
-
-
-def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:
-    """Average precision, within the top 20s, of each class with that many true videos."""
-    order = np.argsort(predictions.predicted, axis=None)
-    labels, scores, hits = (array.ravel()[order] for array in predictions[:3])
-    counts = np.bincount(predictions.true_labels)
-    starts = np.searchsorted(labels, np.arange(len(counts) + 1))
-    precision = {}
-    for label in np.flatnonzero(counts >= at_least).tolist():
-        rows = slice(starts[label], starts[label + 1])
-        precision[label] = average_precision(scores[rows], hits[rows], counts[label])
-    return precision
-
-
-def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> Iterator[str]:
-    """Lines that show five videos' topics and, given labels, the best and the worst topics."""
-
-    def listed(pairs: Iterable[tuple[int, float]]) -> str:
-        return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
-
-    for row, id in enumerate(ids[:5]):
-        pairs = zip(predictions.predicted[row], predictions.scores[row], strict=True)
-        yield f"{id}: {listed(pairs)}"
-    if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
-        ranked = sorted(precision.items(), key=lambda pair: pair[1])
-        yield f"best topics by average precision: {listed(reversed(ranked))}"
-        yield f"worst topics by average precision: {listed(ranked)}"
 
 
 # Checks.
@@ -178,48 +159,10 @@ def check_scores(scores: np.ndarray) -> None:
         raise InputError("the scores hold NaN; check the model that made them")
 
 
-# The command, which scores a file that anyone may have written.
-
-Row = tuple[list[int], list[float], list[int]]  # a video's labels, their scores, its true labels
-
-
-def judge(rows: Iterator[Row]) -> Iterator[Predictions]:
-    """Spread the rows over all the classes, 64 at a time, for `best` to mark."""
-    while chunk := list(itertools.islice(rows, 64)):
-        classes = 1 + max(max([TOP, *given, *true]) for given, _, true in chunk)
-        scores = np.full((len(chunk), classes), -np.inf)
-        labels = np.zeros((len(chunk), classes), bool)
-        for row, (given, confidence, true) in enumerate(chunk):
-            scores[row].put(given, confidence)
-            labels[row].put(true, True)
-        yield best(scores, labels)
-
-
 def main(argv: list[str] | None = None) -> None:
-    from plumbing.reading import classes, splits, tables
-    from plumbing.running import flags
-    from plumbing.terminal import clean_exit, say
+    from plumbing.running import scoring  # here, so that the rest of this file works by itself
 
-    with clean_exit():
-        args = flags.parse_scoring(argv)
-        videos, waiting = splits.for_scoring(args.data, args.told)  # which are held out
-        size = classes.for_reading(videos, args.classes, otherwise=MAX_CLASSES)
-
-        def rows() -> Iterator[Row]:
-            for number, pairs in tables.read_submission(args.file, videos, size):
-                if waiting[number]:
-                    waiting[number] = False
-                    yield *pairs, videos.labels_of(number)
-            for number in np.flatnonzero(waiting).tolist():  # not in the file, but they count
-                yield [], [], videos.labels_of(number)
-
-        predictions, missing = join(judge(rows())), int(waiting.sum())
-        say(SUMMARY.format(**predictions.report()))
-        say(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
-        if 0 < missing < len(predictions.counts):
-            positives = predictions.counts[:-missing].sum()
-            alone = average_precision(predictions.scores, predictions.hits, positives)
-            say(f"the videos in the file alone score {alone:.5f}")
+    scoring.main(argv)
 
 
 if __name__ == "__main__":

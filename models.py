@@ -8,7 +8,6 @@ second frame, and so on. `sizes[t]` of the rows belong to step t.
 import math
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast, get_args, get_origin
 from weakref import WeakSet
 
@@ -17,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from yt8m import AUDIO, LOWEST, MAX_CLASSES, RGB, STEP, InputError
+from yt8m import AUDIO, LOWEST, MAX_CLASSES, RGB, STEP, InputError, check_range
 
 BILSTM = {"crop": True, "bidirectional": True}
 MODELS: dict[str, dict[str, Any]] = {  # each says how it differs from the prototype
@@ -112,10 +111,8 @@ class Model(nn.Module):
         """(B, width) descriptors: what the classifiers know of each video."""
         check_not_bytes(frames, self)
         lengths = lengths.cpu()  # where reading them never waits for a GPU
-        if isinstance(self.encoder, MLP):
-            means = mean_frame(frames, lengths)  # (B, 1152)
-            x = self.dropout(self.normalize(means) * self.gain)
-            return self.dropout(self.encoder(x))
+        if self.settings.encoder == "mlp":  # it reads a video of one frame, the mean
+            frames, lengths = mean_frame(frames, lengths)[:, None], torch.ones_like(lengths)
         packing = pack(frames, lengths)  # no work is spent on padding
         x = dequantize(packing.drop_padding(frames))  # (N, 1152)
         x = self.normalize(x)
@@ -194,7 +191,11 @@ class MLP(nn.Sequential):
         for _ in range(settings.layers):
             self.extend([nn.Linear(width, settings.hidden), nn.ReLU()])
             width = settings.hidden
+        self.append(nn.Dropout(settings.dropout))
         self.width = width
+
+    def forward(self, x: Tensor, packing: "Packing") -> Tensor:  # type: ignore[override]
+        return super().forward(packing.restore_padding(x)[:, 0])
 
 
 # The recurrent models.
@@ -368,7 +369,6 @@ ENCODERS: dict[str, Callable[[int, Settings], Any]] = {"lstm": Stack, "mlp": MLP
 
 # Checks.
 
-SOURCE = Path(__file__).read_bytes()  # as it was imported: a run is known by its code
 CUDNN_STEPS = 65_535  # the longest sequence that it takes
 CHECKED_ON_GPU: WeakSet[Model] = WeakSet()
 
@@ -396,9 +396,12 @@ def check_values(table: type, values: dict[str, Any]) -> None:
         known = get_args(declared.type) if get_origin(declared.type) is Literal else ()
         if known and value not in known:
             raise InputError(f"there is no {flag} {value}; choose from {known}")
-        low, high = declared.metadata.get("range", (-math.inf, math.inf))
-        if isinstance(value, int | float) and not low <= value <= high:
-            raise InputError(f"{flag} is {value}; give a number from {low} to {high}")
+        check_range(flag, value, *declared.metadata.get("range", (-math.inf,)))
+
+
+def fields_of(table: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the values that are fields of this dataclass."""
+    return {each.name: values[each.name] for each in fields(table) if each.name in values}
 
 
 def check_settings(settings: Settings) -> None:

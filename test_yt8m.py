@@ -3,7 +3,6 @@
 import gc
 import json
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ import gap
 import models
 import train
 import yt8m
-from plumbing.running import checkpoints
+from plumbing.running import checkpoints, scoring
 from tests.helpers import TINY, command, indexed, report, rows, scores_in, shard, torchrun, video
 from yt8m import InputError, Video
 
@@ -306,7 +305,7 @@ def test_two_processes_get_the_gradient_of_one_with_twice_the_batch():
     command(*same, "--batch-size", 8, "--out", "one")
     code, err = torchrun(*same, "--batch-size", 4, "--out", "two")
     assert code == 0, err
-    states = [checkpoints.read(Path(run))["optimizer"]["AdamW"] for run in ("one", "two")]
+    states = [checkpoints.read(Path(run))["kept"]["AdamW"]["state"] for run in ("one", "two")]
     torch.testing.assert_close(*states)  # after one step, Adam holds a tenth of the gradient
 
 
@@ -370,7 +369,8 @@ def test_the_authors_recipe_undoes_every_departure():
     _, _, b1, b2 = model.encoder.layers[0].stock.all_weights[0]
     assert (b1 + b2).tolist() == pytest.approx([0] * 4 + [1] * 4 + [0] * 8, abs=0.02)
     assert (model.gain == 1).all() and model.head.bias.abs().max() < 0.5
-    assert train.fit(*small, *EIGHT_FLAGS.split()) == run
+    spelt_out = train.load_model(train.fit(*small, *EIGHT_FLAGS.split()))
+    torch.testing.assert_close(spelt_out.state_dict(), model.state_dict(), atol=0, rtol=0)
     assert rows(train.fit(*small, "--epochs", 1, "--authors") / "log.csv")[-1]["epoch"] == "1"
 
 
@@ -436,15 +436,12 @@ def test_train_crops_reads_each_video_once_for_all_its_crops():
     assert rows("run/log.csv")[-1]["videos"] == str(2 * 3)
 
 
-def test_the_demo_runs_and_is_one_run(monkeypatch, capsys):
+def test_the_demo_runs(monkeypatch):
     usual = data.synthesize
     monkeypatch.setattr(data, "synthesize", lambda folder: usual(folder, 2, 20, range(3, 9)))
     command("--demo", "--epochs", 1, "--hidden", 4)
-    command("--demo", "--epochs", 1, "--hidden", 4)
-    (run,) = Path("runs").iterdir()
-    assert "trains nothing" in capsys.readouterr().out and len(rows(run / "validate.csv")) == 20
-    command("--demo", "--epochs", 1, "--init", run)
-    assert len(os.listdir("runs")) == 2
+    command("--demo", "--epochs", 1, "--init", "runs/attention-1")
+    assert len(rows("runs/fine-tuned-1/validate.csv")) == 20
 
 
 # GAP.
@@ -492,7 +489,7 @@ def test_scores_match_a_plain_loop(classes, density, ties):
     assert (got.gap(), got.hit_at_one.mean(), got.perr.mean()) == pytest.approx(expected)
     assert gap.gap(scores, labels) == pytest.approx(expected[0])
     if classes < 20:
-        assert gap.by_class(got, 1)[3] == pytest.approx(
+        assert scoring.by_class(got, 1)[3] == pytest.approx(
             plain_scores(scores[:, 3:4], labels[:, 3:4])[0]
         )
 

@@ -13,6 +13,7 @@ A video-level record has no lists: its context holds the mean frame, as mean_rgb
 """
 
 import errno
+import math
 import os
 import re
 import warnings
@@ -264,21 +265,6 @@ def replacing(path: AnyPath, mode: str = "w") -> Iterator[IO[Any]]:
             partial.unlink()
 
 
-# Ids in a submission, for its writer (gap.py) and its reader (plumbing/tables.py).
-
-SUBMISSION = "VideoId", "LabelConfidencePairs"  # Kaggle's header
-FORMULA = re.compile(r"'*\s*[=+@-]")  # how a spreadsheet's formulas begin, or our escape of one
-
-
-def to_cell(id: str) -> str:
-    """An apostrophe keeps a spreadsheet from running an id. Kaggle needs Google's unchanged."""
-    return f"'{id}" if FORMULA.match(id) and not re.fullmatch(r"[\w-]+", id, re.ASCII) else id
-
-
-def from_cell(cell: str) -> str:
-    return cell.removeprefix("'") if FORMULA.match(cell) else cell
-
-
 # Checks. Each gives a cause and a fix, and `blame` adds the file and the record.
 
 MAX_FRAMES, MAX_RECORD_BYTES, MAX_CLASSES = 100_000, 256 << 20, 100_000  # 27 hours of frames
@@ -300,6 +286,12 @@ FIXES = {
 
 class InputError(ValueError):
     """Something that the user can fix. The message gives the file, the cause and the fix."""
+
+
+def check_range(name: str, value: object, low: float, high: float = math.inf) -> None:
+    if isinstance(value, int | float | np.number) and not low <= value <= high:
+        limits = f"from {low} to {high}" if high < math.inf else f"from {low} up"
+        raise InputError(f"{name} is {value}; give a number {limits}")
 
 
 def explain(error: OSError) -> str:

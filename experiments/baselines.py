@@ -16,6 +16,7 @@ import gap
 import models
 import train
 from experiments.trials import folds_of
+from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
 
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", required=True, metavar="PATH")
     parser.add_argument("--float32", action="store_true", help="no mixed precision, as in train.py")
     args = parser.parse_args()
-    machine = Machine("cpu", float32=args.float32)
+    machine = Machine(Options(device="cpu", float32=args.float32))
     network, lr, falling, batch_size, epochs = RECIPES[args.recipe]
     (fold,) = folds_of(args.data)
     frames, labels = load(fold.train)
@@ -77,7 +78,7 @@ def main() -> None:
     for epoch in range(epochs):
         optimizer.param_groups[0]["lr"] = lr * (1 - epoch / epochs) if falling else lr
         for rows in torch.randperm(len(frames)).split(batch_size):
-            with machine.autocast():
+            with machine.autocast(model):
                 logits = model(frames[rows]).float()
             (train.cross_entropy(logits, labels[rows]) / batch_size).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 import data
+import gap
 import yt8m
 from experiments.race import Contender, race
 from experiments.trials import print_row
@@ -180,7 +181,7 @@ def scale(_args: argparse.Namespace, scratch: Path) -> None:
         write_copies(folder, videos, count)
         rows = (f"{id},{pairs}\n" for id in itertools.islice(ids(), 60 * count))
         with file.open("w") as submission:  # row by row: a child's peak memory starts at ours
-            submission.write(",".join(yt8m.SUBMISSION) + "\n")
+            submission.write(",".join(gap.SUBMISSION) + "\n")
             submission.writelines(rows)
         load = f"import data; batches = data.loader({str(folder)!r}); "
         small = "--classes=500", "--hidden=16", "--batch-size=512", "--epochs=1"

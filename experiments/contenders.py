@@ -22,6 +22,7 @@ import models
 import train
 from experiments.race import Round
 from plumbing.reading import index
+from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
 BATCH, CLASSES = 128, 3862
@@ -29,7 +30,12 @@ BATCH, CLASSES = 128, 3862
 
 def our_machine() -> Machine:
     """benchmark.py passes its --float32 on through the environment."""
-    return Machine(float32="FLOAT32" in os.environ)
+    return Machine(Options(float32="FLOAT32" in os.environ))
+
+
+def scaler_for(model: nn.Module, machine: Machine) -> torch.amp.GradScaler:
+    enabled = machine.precision(model) == torch.float16
+    return torch.amp.GradScaler(machine.device.type, enabled=enabled)
 
 
 # Shards to shuffled, padded batches of bytes.
@@ -166,7 +172,7 @@ def passes(model: nn.Module, files: list[str]) -> Round:
     model.to(machine.device)
 
     def forward_and_backward() -> None:
-        with machine.autocast():
+        with machine.autocast(model):
             logits = model(frames, batch.lengths)
         (train.cross_entropy(logits, labels) / BATCH).backward()
         model.zero_grad()
@@ -186,7 +192,7 @@ def matrix_products(files: list[str], hidden: int) -> Round:
     """Only the products that a two-layer BiLSTM needs, without padding, into ready memory."""
     machine, lengths = our_machine(), first_batch(files).lengths
     sizes, N = [int((lengths > t).sum()) for t in range(lengths.max())], int(lengths.sum())
-    new = partial(torch.randn, dtype=machine.dtype, device=machine.device)
+    new = partial(torch.randn, dtype=machine.precision(nn.LSTM(1, 1)), device=machine.device)
     gates, h, U, products = new(N, 4 * hidden), new(N, hidden), new(4 * hidden, hidden), []
     for width in 1152, 2 * hidden:
         x, W = new(N, width), new(4 * hidden, width)
@@ -213,14 +219,14 @@ def mlp_steps(files: list[str], on_means: bool) -> Round:
     if on_means:
         frames, lengths = models.mean_frame(frames, lengths)[:, None], torch.ones_like(lengths)
     model = models.build("mlp", CLASSES).to(machine.device)
-    optimizer = train.adam(model, train.Recipe(1, BATCH, lr=1e-3, head_rate=1, weight_decay=0))
-    scaler = machine.scaler()
+    optimizer = train.adam(model, train.Recipe(1, BATCH, lr=1e-5, head_rate=1, weight_decay=0))
+    scaler = scaler_for(model, machine)
 
     def step() -> None:
-        with machine.autocast():
+        with machine.autocast(model):
             logits = model(frames, lengths)
         loss = train.cross_entropy(logits, labels) / BATCH
-        train.train_step(loss, model, optimizer, scaler, lr=1e-5, clip=1)
+        train.train_step(loss, model, optimizer, scaler, clip=1)
 
     return repeated(step, machine, on_a_cpu=10)
 
@@ -256,7 +262,7 @@ def scorer(heap: bool) -> Round:
 def our_job(files: list[str], hidden: int, epochs: int) -> Round:
     videos = len(index.build(list(map(Path, files))))
     flags = [f"--classes={CLASSES}", f"--hidden={hidden}", f"--epochs={epochs}"]
-    flags += [f"--batch-size={BATCH}", *["--float32"] * (our_machine().dtype == torch.float32)]
+    flags += [f"--batch-size={BATCH}", *["--float32"] * our_machine().options.float32]
 
     def job() -> int:
         with tempfile.TemporaryDirectory() as out:
@@ -271,11 +277,11 @@ def plain_job(files: list[str], hidden: int, epochs: int) -> Round:
         machine, videos = our_machine(), 0
         model = Stock(hidden, packed=True).to(machine.device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        scaler = machine.scaler()
+        scaler = scaler_for(model, machine)
         batches = package_batches(files, machine.workers, pin_memory=machine.cuda)
         for _ in range(epochs):
             for frames, lengths, labels in batches:
-                with machine.autocast():
+                with machine.autocast(model):
                     logits = model(models.send(frames, machine.device), lengths)
                 scaler.scale(
                     train.cross_entropy(logits, models.send(labels, machine.device)) / BATCH

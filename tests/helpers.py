@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -130,6 +131,21 @@ def at_step(monkeypatch, step, action):
             action(run)
 
     monkeypatch.setattr(runs.Run, "begin_step", hooked)
+
+
+def interrupt(call, *argv, step=3):
+    """Ctrl-C during that step. Returns what the call raised."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(BaseException) as stop:
+        at_step(patch, step, lambda run: signal.raise_signal(signal.SIGINT))
+        call(*argv)
+    assert stop.type is KeyboardInterrupt or stop.value.code == 130
+    return stop.value
+
+
+def assert_same_run(folder, other):
+    assert Path(folder, "validate.csv").read_bytes() == Path(other, "validate.csv").read_bytes()
+    logs = ([row | {"seconds": 0} for row in rows(f"{f}/log.csv")] for f in (folder, other))
+    assert next(logs) == next(logs)
 
 
 def rows(path):

@@ -12,6 +12,7 @@ import gap
 import models
 import train
 from plumbing.running import machine
+from plumbing.running.flags import Options
 from test_yt8m import VARIANTS, random_batch
 from tests.helpers import TINY, refused, report, rows
 
@@ -44,7 +45,7 @@ def test_no_operation_mixes_devices(name, changes):
 def test_cuda_computes_what_the_cpu_does(name, changes):
     frames, lengths = random_batch([2, 11, 1, 7])
     model, results = models.build(name, classes=6, hidden=8, **changes), []
-    with machine.Machine("cuda", float32=True).working():
+    with machine.Machine(Options(device="cuda", float32=True)).working():
         for net, x in (copy.deepcopy(model).cuda(), frames.cuda()), (model, frames):
             logits = net(x, lengths)
             results.append([logits, *torch.autograd.grad(logits.sum(), net.parameters())])
@@ -55,7 +56,7 @@ def test_cuda_computes_what_the_cpu_does(name, changes):
 def test_cuda_reads_a_video_that_is_too_long_for_cudnn():
     frames, lengths = random_batch([models.CUDNN_STEPS + 1])
     model = models.build("prototype", classes=2, hidden=2, layers=1).requires_grad_(False)
-    with machine.Machine("cuda", float32=True).working():
+    with machine.Machine(Options(device="cuda", float32=True)).working():
         on_cpu = model(frames, lengths)
         on_gpu = model.cuda()(frames.cuda(), lengths)
     torch.testing.assert_close(on_gpu.cpu(), on_cpu, atol=1e-4, rtol=1e-3)

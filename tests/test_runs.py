@@ -12,21 +12,26 @@ import subprocess
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, call
 
 import pytest
 import torch
 
 import gap
 import train
+from plumbing import InputError
 from plumbing.reading import index
-from plumbing.running import checkpoints, runs
+from plumbing.running import checkpoints, folders, job, runs
+from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 from tests.helpers import (
     TINY,
+    assert_same_run,
     at_step,
     command,
     foreign,
     googles,
+    interrupt,
     means,
     raw,
     refused,
@@ -99,11 +104,11 @@ def test_a_run_that_saw_all_the_validation_videos_still_writes_its_submission(to
     run = train.fit("--train", toy / "validate*", *TINY)
     folder = train.fit("--data", toy, "--predict", run)
     assert "is trained on, so there is no GAP" in capsys.readouterr().out
-    assert [file.name for file in folder.glob("[!.]*")] == ["test.csv"]
+    assert {file.name for file in folder.glob("[!.]*")} == {"test.csv", "settings.json"}
 
 
 def test_each_epoch_watches_a_part_of_a_large_validation_set(toy, monkeypatch):
-    monkeypatch.setattr(train, "WATCHED", 10)
+    monkeypatch.setattr(job, "SAMPLE", 10)
     run = train.fit("--data", toy, *TINY)
     found = train.predict_shards(train.load_model(run), toy / "validate*", crops=1)
     watched = gap.gap(found.probabilities[::3], found.labels[::3])
@@ -290,7 +295,7 @@ def test_models_that_do_not_fit(mixed, argv, cause):
 def test_encoder_mlp_is_the_model_mlp(toy):
     command("--data", toy, *TINY, "--encoder", "mlp")
     command("--data", toy, *TINY, "--model", "mlp")
-    assert len(os.listdir("runs")) == 1
+    assert_same_run("runs/mlp-1", "runs/mlp-2")
 
 
 # The run folder.
@@ -312,19 +317,17 @@ def test_corrected_labels_make_another_run_with_other_children():
         shard("a", video("x"), video("y", [label]))
         command("--data", "a", *TINY, "--out", name)
     assert "shards differ (a)" in refused("--data", "a", *TINY, "--out", "old")
-    for name in "old", "new":
-        command("--data", shard("b", video("z")), "--init", name, "--epochs", 1)
-        command("--data", "b", "--predict", name)
-    assert len(os.listdir("runs")) == 4
+    child = "--data", shard("b", video("z")), "--epochs", 1, "--out", "child"
+    command(*child, "--init", "old")
+    assert "started from other weights" in refused(*child, "--init", "new")
 
 
 def test_more_test_shards_continue_the_same_run():
     labelled, first, second = shard("a", video()), shard("test1", video("b")), "test2"
-    command("--data", labelled, first, *TINY)
-    command("--data", labelled, first, shard(second, video("c")), *TINY)
-    (run,) = Path("runs").iterdir()
+    run = train.fit("--data", labelled, first, *TINY)
+    command("--data", labelled, first, shard(second, video("c")), *TINY, "--out", run)
     assert list(scores_in(run / "test.csv")) == ["b", "c"]
-    command("--data", labelled, second, *TINY)
+    command("--data", labelled, second, *TINY, "--out", run)
     assert list(scores_in(run / "test.csv")) == ["c"]
     assert list(scores_in(max(run.glob("test.?.csv")))) == ["b", "c"]
 
@@ -393,20 +396,76 @@ def test_bad_checkpoints(toy, trained):
         path.write_bytes(damaged)
         assert "damaged" in refused(*predict)
     torch.save({"format": 1, "weights": Trap()}, path)
-    assert "not a checkpoint of ours" in refused(*predict) and not Path("ran").exists()
+    assert "whole, but not a checkpoint of ours" in refused(*predict) and not Path("ran").exists()
     torch.save(
         torch.load(trained / path, weights_only=True) | {"format": checkpoints.FORMAT + 1}, path
     )
     assert "later version" in refused(*predict)
 
 
+@pytest.mark.parametrize("fault", [MemoryError(), RuntimeError("DefaultCPUAllocator: no room")])
+def test_a_checkpoint_too_large_for_memory_is_not_damaged(trained, monkeypatch, fault):
+    monkeypatch.setattr(torch, "load", Mock(side_effect=fault))
+    with pytest.raises(InputError, match="out of memory"):
+        train.load_model(trained)
+
+
+# A run is never mistaken for another.
+
+
+def test_without_out_a_finished_run_is_never_reused(toy):
+    os.makedirs("runs/attention-12345678")  # as earlier versions named them
+    for _ in range(2):
+        command("--data", toy, *TINY)
+        command("--data", toy, "--predict", "runs/attention-1")
+    shutil.rmtree("runs/attention-1")
+    assert train.fit("--data", toy, *TINY) == Path("runs/attention-3")
+    told = [
+        json.loads(Path(f"runs/{n}/settings.json").read_text())
+        for n in ("attention-2", "predict-2")
+    ]
+    assert told[0]["command"] == f"python train.py --data {toy} {' '.join(map(str, TINY))}"
+    assert told[1]["command"].endswith("--predict runs/attention-1")
+
+
+def test_the_command_finds_its_unfinished_run_without_opening_the_others(toy, trained, monkeypatch):
+    for n in range(1, 9):
+        shutil.copytree(trained, f"runs/attention-{n}")
+    for seed in 0, 1:
+        interrupt(command, "--data", toy, *TINY, "--seed", seed)
+    monkeypatch.setattr(checkpoints, "read", reads := Mock(wraps=checkpoints.read))
+    command("--data", toy, *TINY)
+    assert reads.call_args_list == [call(Path("runs/attention-9"))]
+    assert_same_run("runs/attention-9", trained)
+
+
+def test_a_run_is_unfinished_until_its_results_are_written(toy, trained, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(gap, "write_submission", Mock(side_effect=KeyboardInterrupt))
+        assert refused("--data", toy, *TINY) == 130
+    command("--data", toy, *TINY)
+    assert "trains nothing" in capsys.readouterr().out
+    assert_same_run("runs/attention-1", trained)
+
+
+def test_fit_continues_only_with_out_and_the_command_never_takes_its_run(toy, trained):
+    argv = "--data", toy, *TINY
+    assert "add --out runs/attention-1" in str(interrupt(train.fit, *argv))
+    assert train.fit(*argv) == Path("runs/attention-2")
+    interrupt(command, *argv)
+    assert train.fit(*argv) == Path("runs/attention-4")
+    assert not Path("runs/attention-1/scores.json").exists()
+    assert_same_run(train.fit(*argv, "--out", "runs/attention-1"), trained)
+
+
+def test_a_second_command_leaves_a_running_one_alone(toy):
+    interrupt(command, "--data", toy, *TINY)
+    with folders.locked(Path("runs/attention-1")):
+        command("--data", toy, *TINY)
+    assert [*Path().glob("runs/*/scores.json")] == [Path("runs/attention-2/scores.json")]
+
+
 # Stopping and continuing.
-
-
-def assert_same_run(folder, other):
-    assert Path(folder, "validate.csv").read_bytes() == Path(other, "validate.csv").read_bytes()
-    logs = ([row | {"seconds": 0} for row in rows(f"{f}/log.csv")] for f in (folder, other))
-    assert next(logs) == next(logs)
 
 
 @pytest.mark.parametrize(
@@ -600,6 +659,10 @@ def test_a_schedulers_variables(monkeypatch, variables, alone):
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
     if alone:
-        assert attrgetter("rank", "world", "local_rank")(Machine("cpu")) == (0, 1, 0)
+        assert attrgetter("rank", "world", "local_rank")(Machine(Options(device="cpu"))) == (
+            0,
+            1,
+            0,
+        )
     else:
         assert "start them with torchrun" in refused("--demo")

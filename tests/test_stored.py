@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import train
 import yt8m
@@ -50,7 +52,7 @@ def test_format_1_runs_continue(name, steps):
     for _ in range(2):
         command(*again)
         assert rows("run/log.csv")[-1]["step"] == steps
-    state = checkpoints.read(Path("run"))["optimizer"]["AdamW"]
+    state = checkpoints.read(Path("run"))["kept"]["AdamW"]["state"]
     assert state["head.bias"]["step"] == int(steps)
 
 
@@ -104,15 +106,18 @@ def test_a_fine_tuned_format_3_run_knows_its_parent():
 
 @pytest.mark.parametrize("run", sorted(STORED.glob("*/*/checkpoint.pt")))
 def test_each_weight_keeps_its_own_moments(run):
-    state, model = checkpoints.read(run)["optimizer"]["AdamW"], train.load_model(run)
+    state, model = checkpoints.read(run)["kept"]["AdamW"]["state"], train.load_model(run)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     assert {name: moments["exp_avg"].shape for name, moments in state.items()} == shapes
 
 
-def test_the_command_of_an_unfinished_format_2_run_points_to_it(capsys):
-    shutil.copytree(TWO / "stopped", "runs/attention-0")
-    command("--data", TWO / "shards", *OWN, "--dropout", 0.1, *COMMON)
-    assert "add --out runs/attention-0" in capsys.readouterr().out
+def test_a_format_3_run_with_numpys_numbers_in_its_log_opens():
+    saved = torch.load(THREE / "stopped/checkpoint.pt")
+    saved["progress"]["log"][0]["lr"] = np.cos(1.0)
+    Path("run").mkdir()
+    torch.save(saved, "run/checkpoint.pt")
+    command("--data", TWO / "shards", *OWN, *COMMON, "--out", "run")
+    assert torch.load("run/checkpoint.pt")["progress"]["log"][0]["lr"] == np.cos(1.0)
 
 
 @pytest.mark.parametrize("version", ["format-1", "format-2"])

@@ -1,76 +1,25 @@
-"""Reading other people's CSV files: submissions, and the names of classes."""
+"""Reading other people's CSV files, such as the names of classes."""
 
 import csv
 import gzip
 import itertools
-import math
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from plumbing.reading.classes import Vocabulary
-from plumbing.reading.index import Index, fingerprint
 from yt8m import (
     AGAIN,
     CLASSES,
     CONTROL,
     LFS_POINTER,
     LFS_START,
-    SUBMISSION,
     AnyPath,
     InputError,
-    from_cell,
 )
 
-Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
 NAME_COLUMNS = ("label_id", "label_name"), ("Index", "Name"), ("index", "display_name")
-REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{3}-\d+")
-
-
-def read_submission(path: AnyPath, videos: Index, classes: int) -> Iterator[tuple[int, Pairs]]:
-    """For each row, the number of its video in the index, and its pairs."""
-    numbers = {id: number for number, id in enumerate(videos.rows["id"].tolist())}
-    read = bytearray(len(videos))
-    for line, cell, text in read_table(path, SUBMISSION):
-        id = from_cell(cell.strip())
-        number = numbers.get(fingerprint(from_cell(cell).encode()))
-        if number is None:
-            number = numbers.get(fingerprint(id.encode()))
-        try:
-            if number is None and REWRITTEN.fullmatch(id):
-                raise ValueError(
-                    f"the id {id!r} is not in --data; if a spreadsheet rewrote it as a number, "
-                    "a date or a formula, score the file as it was before"
-                )
-            if number is None:
-                raise ValueError(f"the id {id!r} is not among the labelled videos; check --data")
-            if read[number]:
-                raise ValueError(f"the id {id!r} is repeated; keep one row")
-            pairs = parse_pairs(text.split(), classes)
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-        read[number] = True
-        yield number, pairs
-
-
-def parse_pairs(words: list[str], classes: int) -> Pairs:
-    try:
-        labels, scores = list(map(int, words[::2])), list(map(float, words[1::2]))
-        if all(map(str.isdigit, words)) and max(scores, default=0) > 1:
-            raise ValueError("these look like labels with no scores")
-        if len(labels) != len(scores):
-            raise ValueError("a label has no score")
-        if not all(map(math.isfinite, scores)):
-            raise ValueError("a score is not finite")
-    except ValueError as error:
-        raise ValueError(f"{error}; write pairs such as '12 0.98 7 0.41'") from None
-    if labels and not 0 <= min(labels) <= max(labels) < classes:
-        fix = "check the release, or give the model's --classes"
-        raise ValueError(f"a label is outside 0 to {classes - 1}; {fix}")
-    if len(set(labels)) < len(labels):
-        raise ValueError("a label is repeated; give each one once")
-    return labels, scores
 
 
 def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:

@@ -1,20 +1,38 @@
-"""The command lines. Each field of the dataclasses that train.py hands over becomes a flag."""
+"""The flags of train.py. Each field of a dataclass of settings becomes one."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+import models
+from models import check_values, fields_of, setting
 from plumbing.terminal import Parser
-from yt8m import MAX_CLASSES
+from yt8m import InputError
 
 PATHS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "PATH"}
 
 
-def parse(argv: list[str], models: Iterable[str], tables: list[type]) -> argparse.Namespace:
-    """The result's `given` has the fields that were set, and `told` the shards of each split."""
+@dataclass(frozen=True)
+class Options:
+    """How to compute, and how many crops to predict from."""
+
+    crops: int | None = setting(None, "crops to average in the CSV files; default: all", 1, 300)
+    device: str | None = setting(None, "cpu, cuda or cuda:N; default: cuda if there is one")
+    workers: int | None = setting(None, "reading processes; default: up to 8 for a GPU", 0, 256)
+    float32: bool = setting(False, "no mixed precision")
+
+    def __post_init__(self) -> None:
+        check_values(Options, vars(self))
+        if self.device and not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", self.device):
+            raise InputError(f"there is no --device {self.device}; give cpu, cuda or cuda:N")
+
+
+def parse(argv: Iterable[object], recipe: type) -> argparse.Namespace:
+    """The result's `given` has the settings that were set, and `told` the shards of each split."""
     parser = Parser(
         description="Train, validate, ensemble and submit on YouTube-8M (Zou et al., 2017).",
         allow_abbrev=False,
@@ -25,25 +43,27 @@ def parse(argv: list[str], models: Iterable[str], tables: list[type]) -> argpars
         add(f"--{split}", **PATHS, help=f"shards to {split} on, whatever their names")
     add("--demo", action="store_true", help="a small model on synthetic data")
     start = parser.add_mutually_exclusive_group().add_argument
-    start("--model", choices=models, help="default: attention, or mlp on video-level shards")
-    start("--init", type=Path, metavar="RUN", help="fine-tune it; other --classes get a new head")
-    start("--predict", type=Path, nargs="+", metavar="RUN", help="do not train: average these runs")
+    start("--model", choices=models.MODELS, help="default: attention, or mlp on video-level shards")
+    start("--init", type=path, metavar="RUN", help="fine-tune it; other --classes get a new head")
+    start("--predict", type=path, nargs="+", metavar="RUN", help="do not train: average these runs")
     add("--authors", action="store_true", help="the authors' recipe; other flags override it")
-    add("--out", type=Path, metavar="DIR", help="default: under runs/, by flags, data and code")
-    add("--crops", type=Count(1, 300), help="crops to average in the CSV files (all)")
-    add("--names", type=Path, metavar="FILE", help="label names, to show topics by name")
-    add("--device", type=device, help="cpu, cuda or cuda:N; default: cuda if there is one")
-    add("--workers", type=Count(0, 256), help="reading processes (up to 8 for a GPU, else 0)")
-    add("--float32", action="store_true", help="no mixed precision")
-    for table in tables:
+    add("--out", type=path, metavar="DIR", help="default: the next of runs/MODEL-1, -2, ...")
+    add("--names", type=path, metavar="FILE", help="label names, to show topics by name")
+    add_fields(parser, Options)
+    for table in models.Settings, recipe:
         add_fields(parser.add_argument_group(table.__name__.lower()), table)
 
-    args = parser.parse_args(argv)
+    words = list(map(str, argv))
+    args = parser.parse_args(words)
+    args.words = words
     args.told = {"train": args.train, "validate": args.validate, "test": args.test}
     if args.demo == any([args.data, *args.told.values()]):
         parser.error("give either shards, with --data PATH, or --demo")
-    names = [field.name for table in tables for field in fields(table)]
-    args.given = {name: vars(args)[name] for name in names if vars(args)[name] is not None}
+    values = {name: value for name, value in vars(args).items() if value is not None}
+    args.options = Options(**fields_of(Options, values))
+    args.given = fields_of(models.Settings, values) | fields_of(recipe, values)
+    check_values(models.Settings, args.given)
+    check_values(recipe, args.given)
     return args
 
 
@@ -64,38 +84,5 @@ def add_fields(group: Any, table: type) -> None:
         )
 
 
-def fields_of(table: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Those of the values that are fields of this dataclass."""
-    return {field.name: values[field.name] for field in fields(table) if field.name in values}
-
-
-def parse_scoring(argv: list[str] | None) -> argparse.Namespace:
-    """gap.py's."""
-    parser = Parser(description="Score a Kaggle submission against its shards.")
-    add = parser.add_argument
-    add("file", metavar="FILE.csv")
-    add("--data", **PATHS, help="labelled shards, whose names give their splits")
-    add("--validate", **PATHS, help="shards to score against, whatever their names")
-    add("--train", **PATHS, help="shards whose videos are left out")
-    add("--classes", type=Count(1, MAX_CLASSES), help="of the model; default: the release's")
-    args = parser.parse_args(argv)
-    if not args.data + args.validate:
-        parser.error("give labelled shards, with --data PATH")
-    args.told = {"train": args.train, "validate": args.validate}
-    return args
-
-
-class Count:
-    def __init__(self, low: int, high: int) -> None:
-        self.low, self.high = low, high
-
-    def __call__(self, text: str) -> int:
-        if not (text.isdecimal() and self.low <= int(text) <= self.high):
-            raise argparse.ArgumentTypeError(f"give a number from {self.low} to {self.high}")
-        return int(text)
-
-
-def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", text):
-        raise argparse.ArgumentTypeError(f"{text} is not cpu, cuda or cuda:N")
-    return text
+def path(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text))

@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from plumbing.running.checkpoints import NAME
 from plumbing.running.machine import Machine
 from plumbing.terminal import say
 from yt8m import InputError, replacing
@@ -29,27 +30,94 @@ else:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
 
 
+class Mark(NamedTuple):
+    """An unfinished run's folder has a hidden file that says what the run is."""
+
+    run: str  # a digest of its flags and data, which is in the file's name
+    code: str  # another, which is the file's text if only the command has trained the run
+    by_command: bool
+
+    @property
+    def name(self) -> str:
+        return f".unfinished-{self.run}"
+
+
+class Busy(InputError):
+    pass
+
+
 @contextmanager
-def locked(folder: Path, machine: Machine) -> Iterator[None]:
-    """The first process takes the folder. Its lock dies with it."""
+def taken(
+    out: Path | None, name: str, machine: Machine, mark: Mark | None = None
+) -> Iterator[Path]:
+    """--out, or else the command's own unfinished run, or else the next number."""
     with ExitStack() as stack:
+        chosen = None
         if machine.rank == 0:
+            chosen = unfinished(name, mark, stack) if mark and not out else None
+            chosen = chosen or stack.enter_context(locked(out or next_folder(name)))
+            if mark:
+                (chosen / mark.name).write_text(mark.code if mark.by_command and not out else "")
+        folder = Path(machine.share(str(chosen))[0])  # the others read it only once it is ours
+        yield folder
+        for file in folder.glob(".unfinished-*") if chosen else []:
+            file.unlink()
+
+
+def unfinished(name: str, mark: Mark, stack: ExitStack) -> Path | None:
+    """Locks the folder that it returns. One that another command is using is passed over."""
+    for file in sorted(Path("runs").glob(f"{name}-*/{mark.name}")):
+        with suppress(Busy, FileNotFoundError), ExitStack() as trial:
+            folder = trial.enter_context(locked(file.parent))
+            if file.read_text() == mark.code and mark.by_command:
+                stack.push(trial.pop_all())
+                return folder
+            if (folder / NAME).exists():
+                say(
+                    f"{folder} is unfinished, and has the same flags and data, but its code may "
+                    f"differ; to continue that run, add --out {folder}"
+                )
+    return None
+
+
+def next_folder(name: str) -> Path:
+    """Earlier versions ended a folder's name in eight hexadecimal digits, which are no number."""
+    endings = (path.name.removeprefix(f"{name}-") for path in Path("runs").glob(f"{name}-*"))
+    number = max((int(text) for text in endings if text.isdecimal() and len(text) < 8), default=0)
+    while True:
+        folder = Path("runs", f"{name}-{(number := number + 1)}")
+        with writable(folder):
+            folder.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):  # another command was quicker
+                folder.mkdir()
+                return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Path]:
+    """The lock dies with its process."""
+    with ExitStack() as stack:
+        with writable(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            file = stack.enter_context(open(folder / ".lock", "ab"))
+        with suppress(OSError):  # some clusters' file systems have no locks: go on without
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-                file = stack.enter_context(open(folder / ".lock", "ab"))
-            except OSError as error:
-                fix = "use another --out"
-                raise InputError(f"{folder}: cannot write here ({error.strerror}); {fix}") from None
-            with suppress(OSError):  # some clusters' file systems have no locks: go on without
-                try:
-                    set_lock(file, True)
-                except BUSY:
-                    fix = "wait, or use another --out"
-                    raise InputError(f"{folder}: in use by another command; {fix}") from None
-                stack.callback(set_lock, file, False)  # a forked worker may outlive us a little
-        machine.share(None)  # the others read the folder only once it is ours
+                set_lock(file, True)
+            except BUSY:
+                fix = "wait, or use another --out"
+                raise Busy(f"{folder}: in use by another command; {fix}") from None
+            stack.callback(set_lock, file, False)  # a forked worker may outlive us a little
+        yield folder
+
+
+@contextmanager
+def writable(folder: Path) -> Iterator[None]:
+    try:
         yield
+    except OSError as error:
+        fix = "use another --out"
+        raise InputError(f"{folder}: cannot write here ({error.strerror}); {fix}") from None
 
 
 @contextmanager

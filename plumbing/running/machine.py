@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import random
 import signal
 import sys
 import threading
@@ -12,11 +13,13 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from plumbing.reading.workers import STOP_SIGNALS
+from plumbing.running.flags import Options
 from plumbing.terminal import naming_the_file, say
 from yt8m import InputError
 
@@ -36,16 +39,12 @@ class Stop(KeyboardInterrupt):
 
 
 class Machine:
-    def __init__(
-        self,
-        device: str | None = None,
-        workers: int | None = None,
-        float32: bool = False,
-        alone: bool = False,  # even under torchrun
-    ) -> None:
+    def __init__(self, options: Options, alone: bool = False) -> None:
+        """`alone` ignores torchrun."""
+        self.options = options
         place = (0, 1, 0, 1) if alone else place_among_processes()
         self.rank, self.world, self.local_rank, neighbours = place
-        name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         if name == "cuda":  # under torchrun, each process has its own
             name = f"cuda:{self.local_rank}"
         elif name != "cpu" and neighbours > 1:
@@ -54,25 +53,26 @@ class Machine:
         self.cuda = self.device.type == "cuda"
         if self.cuda and self.device.index >= torch.cuda.device_count():
             raise InputError(f"PyTorch sees no GPU {self.device}; use --device cpu")
-        self.dtype = torch.float32 if float32 else fast_precision(self.device)
-        if workers is None:  # a CPU's cores are better spent on the model
-            workers = max(1, min(8, usable_cores() // neighbours - 1)) if self.cuda else 0
-        self.workers = workers
+        spare = max(1, min(8, usable_cores() // neighbours - 1))
+        unasked = spare if self.cuda else 0  # a CPU's cores are better spent on the model
+        self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def precision(self, model: nn.Module) -> torch.dtype:
+        return torch.float32 if self.options.float32 else fast_precision(self.device)
 
-    def scaler(self) -> torch.amp.GradScaler:
-        """In float16 it multiplies the loss, or small gradients would vanish. Else it is idle."""
-        return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+    def autocast(self, model: nn.Module) -> torch.autocast:
+        dtype = self.precision(model)
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
 
     def seed(self, *numbers: int) -> None:
         """Make this process's random numbers depend on `numbers` and its rank alone."""
-        generator = torch.default_generator
+        seed = hash((*numbers, self.rank)) % 2**63
+        torch.default_generator.manual_seed(seed)
         if self.cuda:
-            generator = torch.cuda.default_generators[self.device.index]
-        generator.manual_seed(hash((*numbers, self.rank)) % 2**63)
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        np.random.seed(seed % 2**32)  # an edit may draw from these two
+        random.seed(seed)
 
     @contextmanager
     def working(self) -> Iterator[Self]:
@@ -84,11 +84,13 @@ class Machine:
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False  # where we ask for float32, we mean it
             stack.enter_context(torch.random.fork_rng([self.device.index] if self.cuda else []))
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(random.setstate, random.getstate())
             try:
                 with self.together(), naming_the_file():
                     yield self
-            except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):
                     raise InputError(OUT_OF_MEMORY) from None
                 if str(error).startswith("DataLoader worker"):
                     raise InputError(f"{error} {WORKER_DIED}") from None
@@ -180,6 +182,11 @@ class Machine:
         if any(self.share(self.stopping)):
             self.agreed_to_end = True
             raise Stop
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    on_a_cpu = "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)
+    return on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def leave_group() -> None:

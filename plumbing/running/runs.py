@@ -1,102 +1,33 @@
-"""A run: finding its folder, how far it has come, its log, and saving it."""
+"""A run: how far it has come, its log, and saving it."""
 
 import csv
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
-from plumbing.reading.index import Index
-from plumbing.reading.splits import Splits
-from plumbing.running import checkpoints, folders
+import data
+import gap
+from models import Model
+from plumbing.running import checkpoints, folders, states, weights
 from plumbing.running.checkpoints import NAME, Saved
-from plumbing.running.machine import Machine, Stop
+from plumbing.running.machine import Machine
 from plumbing.terminal import Meter, say
 from yt8m import InputError, replacing
 
-SAVE_SECONDS = 120  # between checkpoints, or more where saving would take over...
+SAVE_SECONDS, LOG_SECONDS = 120, 1  # between two writes, or more where writing would take over...
 SAVE_SHARE = 0.015  # ...this share of the time
 COLUMNS = ["videos", "epoch", "step", "seconds", "lr", "loss", "batch_gap", "validation_gap"]
-
-
-@contextmanager
-def opening(
-    out: Path | None,
-    name: str,
-    about: Saved,
-    videos: Splits,
-    parent: Saved | None,
-    machine: Machine,
-) -> Iterator["Run"]:
-    """A new run or, if its folder holds this same one, that run."""
-    path = out or Path("runs", f"{name}-{checkpoints.digest_of_run(about)}")
-    with folders.locked(path, machine):
-        saved = checkpoints.read(path) if (path / NAME).exists() else {}
-        if saved:
-            check_same(saved, about, videos.train, parent)
-            about = about | {key: about[key] | saved[key] for key in ("settings", "recipe")}
-        elif not out:
-            point_out_unfinished(name, about, videos.train, parent)
-        run = Run(path, about, saved, len(videos.train), machine)
-        if len(set(machine.share((checkpoints.digest_of_run(about), run.progress.step)))) > 1:
-            raise InputError(f"{path}: the machines see different files; use a shared drive")
-        if machine.rank == 0 and not (saved and (path / "settings.json").exists()):
-            readable = {key: about[key] for key in ("settings", "recipe")}
-            release = checkpoints.vocabulary_of(about).release
-            folders.write_json(path / "settings.json", readable | {"release": release})
-        counts = [f"{len(v):,} {k} ({len(v.shards):,} shards)" for k, v in videos._asdict().items()]
-        say(f"videos: {', '.join(counts)}")
-        if not videos.validate:
-            say(
-                "there is nothing to validate on, so no GAP will come; --validate names such shards"
-            )
-        yield run
-
-
-def check_same(saved: Saved, about: Saved, videos: Index, parent: Saved | None) -> None:
-    path = saved["path"]
-    if found := checkpoints.differences(saved, about, videos, parent):
-        raise InputError(f"{path} holds another run: {'; '.join(found)}. Use another --out")
-    if saved["code"] not in (None, about["code"]):
-        if checkpoints.is_finished(saved):
-            raise InputError(
-                f"{path} was trained by other code: data.py, models.py or train.py has changed. "
-                f"Use another --out to train anew, or --predict {path} to use its weights"
-            )
-        say(f"{path}: the code has changed since this run stopped, and it goes on with the new")
-
-
-def point_out_unfinished(name: str, about: Saved, videos: Index, parent: Saved | None) -> None:
-    for file in sorted(Path("runs").glob(f"{name}-*/{NAME}")):
-        with suppress(InputError, OSError):
-            saved = checkpoints.read(file.parent, peek=True)
-            if checkpoints.is_finished(saved) or checkpoints.differences(
-                saved, about, videos, parent
-            ):
-                continue
-            say(
-                f"{file.parent} is unfinished, and has the same flags and data. This starts anew, "
-                "since the code or the number of processes has changed; "
-                f"to continue that run, add --out {file.parent}"
-            )
-
-
-@contextmanager
-def opening_prediction(
-    out: Path | None, identity: object, videos: Splits, machine: Machine
-) -> Iterator[Path]:
-    shards = [[shard.checksum for shard in split.shards] for split in videos]
-    path = out or Path("runs", f"predict-{checkpoints.digest([identity, shards])}")
-    if (path / NAME).exists():
-        raise InputError(f"{path} holds a run, and its own scores; use another --out")
-    with folders.locked(path, machine):
-        yield path
 
 
 @dataclass
@@ -111,6 +42,27 @@ class Progress:
     log: list[dict[str, float]] = field(default_factory=list)
 
 
+class Timeline:
+    """The run's steps, counted exactly."""
+
+    def __init__(self, loader: data.Loader, recipe: dict[str, Any], now: Progress) -> None:
+        self.crops, self.plan_sizes = loader.videos.crops, []
+        past, future = list[int](), list[int]()
+        for epoch in range(recipe["epochs"]):
+            plan = data.plan_epoch(loader.videos.index, recipe["seed"], epoch)
+            cut = len(plan) if epoch < now.epoch else now.position if epoch == now.epoch else 0
+            past += map(len, loader.steps(plan[:cut]))
+            future += map(len, loader.steps(plan[cut:]))
+            self.plan_sizes.append(len(plan))
+        self.taken = np.cumsum([0.0, *past, *future])  # videos before each step, and after the last
+        self.steps = now.step + len(future)  # another number of processes may have taken the past's
+        self.numbers = np.arange(now.step - len(past), self.steps + 1.0)
+
+    def at(self, step: int) -> tuple[float, int]:
+        before, midway = np.interp([step, step + 0.5], self.numbers, self.taken)
+        return float(midway / self.taken[-1]), int(before) * self.crops
+
+
 class Run:
     """Keeps the books for the loop in train.py."""
 
@@ -119,115 +71,170 @@ class Run:
         path: Path,
         about: Saved,  # the part of the checkpoint that training does not change
         saved: Saved,  # the checkpoint to continue from; empty for a new run
-        epoch_size: int,
+        loader: data.Loader,
         machine: Machine,
     ) -> None:
-        self.path, self.about, self.saved = path, about, saved
-        self.epoch_size, self.machine = epoch_size, machine
-        self.epochs = about["recipe"]["epochs"]
-        self.progress = Progress(**saved.get("progress", {}))
-        self.saved_as = self.progress.epoch, self.progress.step
+        self.path, self.about, self.saved = path, states.plain(about, "a setting"), saved
+        self.loader, self.machine, self.recipe = loader, machine, about["recipe"]
+        self.progress = now = Progress(**saved.get("progress", {}))
+        self.saved_as = now.epoch, now.step, False
+        self.model: Model | None = None  # and the others, once the loop hands them over
+        self.kept: dict[str, Any] = {}
+        self.logged: tuple[Tensor, Tensor, Tensor, dict[str, Any]] | None = None
         self.losses: list[Tensor] = []  # still on the device: reading one would make us wait
         self.scores = self.log_fault = ""
+        self.meter = Meter()
+        self.began = self.next_save = self.next_log = 0.0
+
+        if len(set(machine.share((checkpoints.digest_of_run(about), about["code"], now.step)))) > 1:
+            raise InputError(f"{path}: the machines see different files; use a shared drive")
+        if machine.rank == 0 and not (saved and (path / "settings.json").exists()):
+            readable = {key: self.about[key] for key in ("command", "settings", "recipe")}
+            release = checkpoints.vocabulary_of(about).release
+            folders.write_json(path / "settings.json", readable | {"release": release})
+        self.write_log()
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.loader, self.recipe, self.progress)
+
+    # The loop.
 
     @contextmanager
-    def keeping(
-        self, model: nn.Module, optimizer: Any, scaler: Any, probe: Callable[[Any], list[Tensor]]
-    ) -> Iterator[Progress]:
-        """Restore the optimiser. Then, whatever ends the training, keep what it has done."""
-        self.model, self.optimizer, self.scaler, self.probe = model, optimizer, scaler, probe
-        names = {weight: name for name, weight in model.named_parameters()}
-        self.names = [names[w] for group in optimizer.param_groups for w in group["params"]]
-        if stored := self.saved.get("optimizer", {}).get(type(optimizer).__name__):
-            state = {n: stored[name] for n, name in enumerate(self.names) if name in stored}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        if self.saved.get("scaler"):  # a run begun on a CPU has none
-            scaler.load_state_dict(self.saved["scaler"])
-        self.saved.clear()
-        self.announce()
-        self.idle_since = time.monotonic()
-        self.began = self.idle_since - self.progress.seconds
-        self.next_save = self.idle_since + SAVE_SECONDS
+    def keeping(self, wrapped: nn.Module, others: Iterable[Any]) -> Iterator["Run"]:
+        model, self.kept = weights.unwrap(wrapped), states.by_name(others)
+        if self.saved:
+            model.load_state_dict(self.saved["weights"])
+            for name, thing in sorted(self.kept.items(), key=optimizers_first):
+                if name in self.saved["kept"]:
+                    states.load(thing, self.saved["kept"][name], model)
+                else:
+                    say(f"{self.path}: this run had no {name}, which starts afresh")
+            self.saved.clear()
+        # Find out now, not after training, whether a save will load and compute the same.
+        for thing in model, *self.kept.values():
+            states.state_of(thing, model)
+        weights.check_agreement(weights.probe(weights.saved_copy(model)), model)
+        self.model = model
+        self.announce(model)
         self.meter = Meter(self.share_done())
-        try:
-            with self.machine.deferring_signals():
-                try:
-                    yield self.progress
-                except (Exception, SystemExit, Stop):  # not a second Ctrl-C, which may cut a step
-                    self.save()
-                    raise
-                self.save()
-            self.machine.stop_if_asked()
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("interrupted; run the same command again to continue") from None
+        self.began = time.monotonic() - self.progress.seconds
+        self.next_save = time.monotonic() + SAVE_SECONDS
+        with self.machine.deferring_signals():
+            yield self
 
-    def begin_step(self) -> None:
-        self.meter.waited += time.monotonic() - self.idle_since
-        if time.monotonic() > self.next_save:
-            self.save(periodic=True)
-        self.machine.agree_to_go_on()
-        self.machine.seed(self.about["recipe"]["seed"], self.progress.step)  # so dropout can resume
+    def epochs(self) -> Iterator[int]:
+        """Those that are still to do."""
+        now = self.progress
+        while now.epoch < self.recipe["epochs"]:
+            yield now.epoch
+            now.epoch, now.position, now.loss, now.counted = now.epoch + 1, 0, 0.0, 0
 
-    def end_step(
-        self, taken: int, lr: float, loss: Tensor, rows: int, batch_gap: Callable[[], float]
-    ) -> None:
-        """All processes took `taken` videos. `loss` is summed over the `rows` of our batch."""
-        now, crops = self.progress, taken * self.about["recipe"]["train_crops"]
-        now.step += 1
-        now.position += taken
-        now.videos += crops
-        now.counted += rows
-        self.losses.append(loss.detach())
-        self.meter.videos += crops
-        every = 1 if now.step < 20 else 10 if now.step < 1000 else 50  # the log thins out
-        if now.step % every == 0 or now.position == self.epoch_size:
-            self.add_up_losses()
-            self.check_scaler()
-            seconds = round(time.monotonic() - self.began, 3)
-            row = now.videos, now.epoch + 1, now.step, seconds, lr, loss.item() / rows, batch_gap()
-            now.log.append(dict(zip(COLUMNS, row, strict=False)))  # validation_gap may come later
-            self.scores = f"  mean loss {now.loss / now.counted:.2f}  batch GAP {row[-1]:.3f}"
-        self.meter.show(f"epoch {now.epoch + 1}/{self.epochs}{self.scores}", self.share_done())
-        self.idle_since = time.monotonic()
+    def batches(self, plan: np.ndarray) -> Iterator[data.Batch]:
+        """Those that are still to do. A run stops, and saves as it goes, only between two."""
+        now = self.progress
+        if len(plan) != self.timeline.plan_sizes[now.epoch]:
+            fix = "change it inside data.plan_epoch, so that the schedule knows the run's length"
+            raise InputError(f"the epoch's plan has {len(plan):,} videos; {fix}")
+        steps = self.loader.read(plan[now.position :])
+        while now.position < len(plan):
+            self.begin_step()
+            asked = time.monotonic()
+            taken, batch = next(steps)
+            self.meter.waited += time.monotonic() - asked
+            lr = next((float(o.param_groups[0]["lr"]) for o in self.all_kept(Optimizer)), math.nan)
+            yield batch
+            self.end_step(taken, lr, last=now.position + taken == len(plan))
+
+    def log(self, loss: Tensor, logits: Tensor, labels: Tensor, **more: Tensor | float) -> None:
+        """This step's. Each of `more` is a single number, and gets a column in log.csv."""
+        self.logged = loss.detach(), logits.detach(), labels, more
 
     def end_epoch(self, validation_gap: float | None) -> None:
         now = self.progress
-        self.check_scaler()
-        line = f"epoch {now.epoch + 1}/{self.epochs}"
+        line = f"epoch {now.epoch + 1}/{self.recipe['epochs']}"
+        self.add_up_losses()
         if now.counted:  # format 2 kept no count
             line += f"  mean loss {now.loss / now.counted:.2f}"
         if validation_gap is not None:
-            now.log[-1]["validation_gap"] = validation_gap
+            for row in now.log[-1:]:
+                row["validation_gap"] = float(validation_gap)
             note = " (one crop)" if self.about["settings"]["crop"] else ""
             line += f"  validation GAP {validation_gap:.5f}{note}"
         self.meter.show(line, self.share_done(), always=True)
         self.scores = ""
-        now.epoch, now.position, now.loss, now.counted = now.epoch + 1, 0, 0.0, 0
-        self.write_log()
-        self.idle_since = time.monotonic()
+        if time.monotonic() > self.next_log:
+            self.write_log()
+
+    def finish(self, model: Model) -> Model:
+        """Save this as the run's model, and return the saved copy."""
+        with self.machine.deferring_signals():
+            self.check_scaler(ended=True)
+            copy = weights.saved_copy(model)
+            self.save(final=copy)
+            self.model, self.kept = None, {}  # nothing may replace it, and a GPU needs the room
+        self.machine.stop_if_asked()
+        return copy
+
+    # A step's books.
+
+    def begin_step(self) -> None:
+        if time.monotonic() > self.next_save:
+            try:
+                self.save()
+            except NotWritten as error:
+                say(f"{error}. Training goes on, and the next save will try again")
+        self.machine.agree_to_go_on()
+        self.machine.seed(self.recipe["seed"], self.progress.step)  # so that chance can resume
+
+    def end_step(self, taken: int, lr: float, last: bool) -> None:
+        now, crops = self.progress, taken * self.loader.videos.crops
+        now.step += 1
+        now.position += taken
+        now.videos += crops
+        self.meter.videos += crops
+        if self.logged:
+            (loss, logits, labels, more), self.logged = self.logged, None
+            self.losses.append(loss)
+            now.counted += len(labels)
+            every = 1 if now.step < 20 else 10 if now.step < 1000 else 50  # the log thins out
+            if now.step % every == 0 or last:
+                self.add_up_losses()
+                self.check_scaler()
+                seconds = round(time.monotonic() - self.began, 3)
+                each = loss.item() * self.recipe["batch_size"] / len(labels)  # for each video
+                score = gap.gap(logits, labels > 0.5)
+                row = now.videos, now.epoch + 1, now.step, seconds, lr, each, score
+                extra = {name: torch.as_tensor(value).item() for name, value in more.items()}
+                now.log.append(dict(zip(COLUMNS, row, strict=False)) | extra)
+                self.scores = f"  mean loss {now.loss / now.counted:.2f}  batch GAP {score:.3f}"
+        text = f"epoch {now.epoch + 1}/{self.recipe['epochs']}{self.scores}"
+        self.meter.show(text, self.share_done())
 
     def share_done(self) -> float:
-        return (self.progress.epoch + self.progress.position / self.epoch_size) / self.epochs
+        return self.timeline.at(self.progress.step)[1] / self.timeline.at(self.timeline.steps)[1]
 
-    def announce(self) -> None:
-        path, videos = self.path, self.progress.videos
-        if self.progress.epoch == self.epochs:
-            say(f"{path} is finished, so this trains nothing; to train further, use --init {path}")
-            return
-        parameters = sum(weight.numel() for weight in self.model.parameters())
-        precision = str(self.machine.dtype).removeprefix("torch.")
-        resumed = f", continuing after {videos:,} videos" if videos else ""
+    def all_kept(self, kind: type) -> list[Any]:
+        return [thing for thing in self.kept.values() if isinstance(thing, kind)]
+
+    def announce(self, model: Model) -> None:
+        parameters = sum(weight.numel() for weight in model.parameters())
+        precision = str(self.machine.precision(model)).removeprefix("torch.")
+        videos = self.progress.videos
         say(
-            f"{path}: {parameters:,} parameters, {self.about['settings']['classes']} classes, "
-            f"{self.epochs} epochs on {self.machine.device} in {precision}{resumed}"
+            f"{self.path}: {model.settings.hidden} units, {parameters:,} parameters, "
+            f"{model.settings.classes} classes, {self.recipe['epochs']} epochs "
+            f"on {self.machine.device} in {precision}"
+            + (f", continuing after {videos:,} videos" if videos else "")
         )
 
     def add_up_losses(self) -> None:
-        self.progress.loss += self.check_finite(self.losses)
+        total = self.check_finite(self.losses)
+        self.progress.loss += total * self.recipe["batch_size"]  # the loop divided by it
         self.losses = []
 
     def check_finite(self, numbers: list[Tensor]) -> float:
-        if not math.isfinite(total := float(sum(numbers))):
+        if not math.isfinite(total := float(torch.stack(numbers).sum()) if numbers else 0.0):
             raise InputError(
                 f"{self.path}: the loss is not finite by step {self.progress.step}; any earlier "
                 "checkpoint is kept. Lower --lr or, if you changed the model, "
@@ -235,54 +242,71 @@ class Run:
             )
         return total
 
-    def check_scaler(self) -> None:
-        """On an overflow, the scaler skips the step and halves its scale, from 65,536."""
-        if not self.scaler.is_enabled():
-            return
-        counts = (state.get("step", 1) for state in self.optimizer.state.values())
-        ended_untrained = self.share_done() == 1 and not next(counts, 0)
-        if self.scaler.get_scale() < 1 or ended_untrained:
-            raise InputError(
-                f"{self.path}: the gradients overflow float16, so the steps are skipped and "
-                "nothing is learnt; train a new run with --float32, or with a lower --lr"
-            )
+    def check_scaler(self, ended: bool = False) -> None:
+        """On an overflow, the scaler skips the step and halves its scale."""
+        for scaler in filter(GradScaler.is_enabled, self.all_kept(GradScaler)):
+            moments = [state for o in self.all_kept(Optimizer) for state in o.state.values()]
+            untrained = ended and moments and not moments[0].get("step", 1)
+            if scaler.get_scale() < 1 or untrained:
+                raise InputError(
+                    f"{self.path}: the gradients overflow float16, so the steps are skipped and "
+                    "nothing is learnt; train a new run with --float32, or with a lower --lr"
+                )
 
-    def save(self, periodic: bool = False) -> None:
+    # Saving.
+
+    def save(self, final: Model | None = None) -> None:
         """Write the checkpoint if there is anything new, then the log that goes with it."""
-        now, started = self.progress, time.monotonic()
-        if self.machine.rank == 0 and self.saved_as != (now.epoch, now.step):
-            self.add_up_losses()
-            self.check_finite([weight.detach().sum() for weight in self.model.parameters()])
-            now.seconds = started - self.began
-            state = {self.names[n]: s for n, s in self.optimizer.state_dict()["state"].items()}
-            changing = {
-                "progress": asdict(now),
-                "weights": self.model.state_dict(),
-                "optimizer": {type(self.optimizer).__name__: state},
-                "scaler": self.scaler.state_dict(),
-                "probe": self.probe(self.model),
-            }
-            try:
-                with replacing(self.path / NAME, "wb") as file:
-                    torch.save(self.about | changing, file)
-                self.saved_as = now.epoch, now.step
-            except InputError as error:
-                if not periodic:
-                    raise
-                say(f"{error}. Training goes on, and the next save will try again")
+        now, started, model = self.progress, time.monotonic(), self.model
+        self.next_save = started + SAVE_SECONDS
+        if self.machine.rank or not model or self.saved_as == (now.epoch, now.step, bool(final)):
+            return
+        self.add_up_losses()
+        copy = final or weights.saved_copy(model)
+        self.check_finite([weight.detach().sum().float() for weight in copy.parameters()])
+        now.seconds = started - self.began
+        changing = {
+            "progress": states.plain(vars(now), "the log"),
+            "finished": bool(final),
+            "weights": states.state_of(copy, copy),
+            "kept": {name: states.state_of(thing, model) for name, thing in self.kept.items()},
+            "probe": weights.probe(copy),
+        }
+        try:
+            with replacing(self.path / NAME, "wb") as file:
+                torch.save(self.about | changing, file)
+        except InputError as error:
+            raise NotWritten(error) from None
+        self.saved_as = now.epoch, now.step, bool(final)
         self.write_log()
-        self.next_save = started + max(SAVE_SECONDS, (time.monotonic() - started) / SAVE_SHARE)
+        self.next_save = due(started, SAVE_SECONDS)
 
     def write_log(self) -> None:
         """The checkpoint holds the log too, so training goes on if this fails."""
-        if self.machine.rank or not self.progress.log:
+        started, rows = time.monotonic(), self.progress.log
+        if self.machine.rank or not rows:
             return
         try:
             with folders.writing(self.path / "log.csv") as file:
-                writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+                columns = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
+                writer = csv.DictWriter(file, columns, lineterminator="\n")
                 writer.writeheader()
-                writer.writerows(self.progress.log)
+                writer.writerows(rows)
         except InputError as error:
             if str(error) != self.log_fault:
-                say(f"{error}. Training goes on, and the same command will write the log")
+                say(f"{error}. Training goes on; add --out {self.path} later to write the log")
             self.log_fault = str(error)
+        self.next_log = due(started, LOG_SECONDS)
+
+
+class NotWritten(InputError):
+    pass
+
+
+def due(started: float, at_least: float) -> float:
+    return started + max(at_least, (time.monotonic() - started) / SAVE_SHARE)
+
+
+def optimizers_first(item: tuple[str, Any]) -> bool:
+    """A schedule sets its optimiser's rate, which loading the optimiser would undo."""
+    return not isinstance(item[1], Optimizer)

@@ -1,0 +1,89 @@
+"""The bodies of train.py's calls from Python. It hands over its `average_crops`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+from models import Model, send
+from plumbing.reading import classes, shards, splits
+from plumbing.running import checkpoints, flags, weights
+from plumbing.running.flags import Options
+from plumbing.running.job import in_order, prediction_loader
+from plumbing.running.machine import Machine, memory
+from yt8m import AnyPath, InputError, Video, check_range
+
+
+class Found(NamedTuple):
+    """N videos in file order, each averaged over its crops."""
+
+    ids: list[str]
+    probabilities: np.ndarray  # (N, classes)
+    labels: np.ndarray  # (N, classes) bool
+    descriptors: np.ndarray  # (N, width)
+
+
+def load_model(run: AnyPath) -> Model:
+    return weights.restore(checkpoints.read(flags.path(run)))
+
+
+def predict_shards(
+    model: Model,
+    paths: shards.Paths,
+    labelled: bool,
+    batch_size: int,
+    options: Options,
+    average_crops: Callable[..., Tensor],
+) -> Found:
+    check_range("batch_size", batch_size, 1)
+    size, width = model.settings.classes, model.encoder.width
+    options = replace(options, device=str(model.gain.device))
+    with Machine(options, alone=True).working() as machine, weights.evaluating(model):
+        videos = splits.one_split(paths, machine.workers)
+        splits.check_readable([videos], model.settings)
+        classes.for_model(videos, size, getattr(model, "vocabulary", None), labelled)
+        check_memory(len(videos), bytes_each=5 * size + 4 * width)
+        found = Found(
+            ids=[],
+            probabilities=np.empty((len(videos), size), np.float32),
+            labels=np.empty((len(videos), size), bool),
+            descriptors=np.empty((len(videos), width), np.float32),
+        )
+        dataset = data.Videos(videos, size, labelled=labelled)
+        for batch in in_order(prediction_loader(dataset, batch_size, machine), machine):
+            frames = send(batch.frames, machine.device)
+            with machine.autocast(model):
+                both = average_crops(model, frames, batch.lengths, options.crops, with_descriptors)
+            rows = slice(len(found.ids), len(found.ids) + len(batch.ids))
+            found.probabilities[rows] = both[:, :size].numpy(force=True)
+            found.descriptors[rows] = both[:, size:].numpy(force=True)
+            found.labels[rows] = batch.labels.numpy()
+            found.ids.extend(batch.ids)
+    return found
+
+
+def with_descriptors(model: Model, frames: Tensor, lengths: Tensor) -> Tensor:
+    """(B, classes + width): the probabilities, then the head's input, from one pass."""
+    inputs = []
+    with model.head.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        return torch.cat([model(frames, lengths).sigmoid(), inputs[0]], dim=1)
+
+
+def predict_video(model: Model, video: Video, average_crops: Callable[..., Tensor]) -> np.ndarray:
+    if video.rgb.dtype.kind != video.audio.dtype.kind:
+        raise InputError(f"{video.id}: give rgb and audio both as bytes, or both as floats")
+    frames = torch.from_numpy(np.hstack([video.rgb, video.audio]))[None].to(model.gain.device)
+    with weights.evaluating(model):
+        return average_crops(model, frames, torch.tensor([len(video.rgb)]))[0].numpy(force=True)
+
+
+def check_memory(videos: int, bytes_each: int) -> None:
+    if videos * bytes_each > memory():
+        raise InputError(
+            f"the arrays for {videos:,} videos need {videos * bytes_each / 1e9:,.0f} GB, more than "
+            "this machine has; give fewer shards at a time, or use --predict, which keeps top 20s"
+        )

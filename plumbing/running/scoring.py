@@ -1,0 +1,150 @@
+"""The command `python gap.py FILE.csv`, which scores anyone's submission; and topics by name."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gap import FORMULA, SUBMISSION, SUMMARY, TOP, Predictions, average_precision, best, join
+from plumbing.reading import classes, splits
+from plumbing.reading.index import Index, fingerprint
+from plumbing.reading.tables import read_table
+from plumbing.running.flags import PATHS
+from plumbing.terminal import Parser, clean_exit, say
+from yt8m import MAX_CLASSES, AnyPath, InputError, check_range
+
+Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
+Row = tuple[list[int], list[float], list[int]]  # those, and its true labels
+REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{3}-\d+")
+
+
+def main(argv: list[str] | None) -> None:
+    parser = Parser(description="Score a Kaggle submission against its shards.")
+    add = parser.add_argument
+    add("file", metavar="FILE.csv")
+    add("--data", **PATHS, help="labelled shards, whose names give their splits")
+    add("--validate", **PATHS, help="shards to score against, whatever their names")
+    add("--train", **PATHS, help="shards whose videos are left out")
+    add("--classes", type=int, metavar="N", help="of the model; default: the release's")
+    with clean_exit():
+        args = parser.parse_args(argv)
+        if not args.data + args.validate:
+            parser.error("give labelled shards, with --data PATH")
+        check_range("--classes", args.classes, 1, MAX_CLASSES)
+        told = {"train": args.train, "validate": args.validate}
+        videos, held_out = splits.for_scoring(args.data, told)
+        size = classes.for_reading(videos, args.classes, otherwise=MAX_CLASSES)
+        score(args.file, videos, held_out, size)
+
+
+def score(path: AnyPath, videos: Index, waiting: np.ndarray, classes: int) -> None:
+    def rows() -> Iterator[Row]:
+        for number, pairs in read_submission(path, videos, classes):
+            if waiting[number]:
+                waiting[number] = False
+                yield *pairs, videos.labels_of(number)
+        for number in np.flatnonzero(waiting).tolist():  # not in the file, but they count
+            yield [], [], videos.labels_of(number)
+
+    predictions, missing = join(judge(rows())), int(waiting.sum())
+    say(SUMMARY.format(**predictions.report()))
+    say(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
+    if 0 < missing < len(predictions.counts):
+        positives = predictions.counts[:-missing].sum()
+        alone = average_precision(predictions.scores, predictions.hits, positives)
+        say(f"the videos in the file alone score {alone:.5f}")
+
+
+def judge(rows: Iterator[Row]) -> Iterator[Predictions]:
+    """Spread the rows over all the classes, 64 at a time, for `best` to mark."""
+    while chunk := list(itertools.islice(rows, 64)):
+        classes = 1 + max(max([TOP, *given, *true]) for given, _, true in chunk)
+        scores = np.full((len(chunk), classes), -np.inf)
+        labels = np.zeros((len(chunk), classes), bool)
+        for row, (given, confidence, true) in enumerate(chunk):
+            scores[row].put(given, confidence)
+            labels[row].put(true, True)
+        yield best(scores, labels)
+
+
+def read_submission(path: AnyPath, videos: Index, classes: int) -> Iterator[tuple[int, Pairs]]:
+    """For each row, the number of its video in the index, and its pairs."""
+    numbers = {id: number for number, id in enumerate(videos.rows["id"].tolist())}
+    read = bytearray(len(videos))
+    for line, cell, text in read_table(path, SUBMISSION):
+        id = from_cell(cell.strip())
+        number = numbers.get(fingerprint(from_cell(cell).encode()))
+        if number is None:
+            number = numbers.get(fingerprint(id.encode()))
+        try:
+            if number is None and REWRITTEN.fullmatch(id):
+                raise ValueError(
+                    f"the id {id!r} is not in --data; if a spreadsheet rewrote it as a number, "
+                    "a date or a formula, score the file as it was before"
+                )
+            if number is None:
+                raise ValueError(f"the id {id!r} is not among the labelled videos; check --data")
+            if read[number]:
+                raise ValueError(f"the id {id!r} is repeated; keep one row")
+            pairs = parse_pairs(text.split(), classes)
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        read[number] = True
+        yield number, pairs
+
+
+def parse_pairs(words: list[str], classes: int) -> Pairs:
+    try:
+        labels, scores = list(map(int, words[::2])), list(map(float, words[1::2]))
+        if all(map(str.isdigit, words)) and max(scores, default=0) > 1:
+            raise ValueError("these look like labels with no scores")
+        if len(labels) != len(scores):
+            raise ValueError("a label has no score")
+        if not all(map(math.isfinite, scores)):
+            raise ValueError("a score is not finite")
+    except ValueError as error:
+        raise ValueError(f"{error}; write pairs such as '12 0.98 7 0.41'") from None
+    if labels and not 0 <= min(labels) <= max(labels) < classes:
+        fix = "check the release, or give the model's --classes"
+        raise ValueError(f"a label is outside 0 to {classes - 1}; {fix}")
+    if len(set(labels)) < len(labels):
+        raise ValueError("a label is repeated; give each one once")
+    return labels, scores
+
+
+def from_cell(cell: str) -> str:
+    """Undoes `gap.to_cell`."""
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
+
+
+# What --names shows.
+
+
+def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:
+    """Average precision, within the top 20s, of each class with that many true videos."""
+    order = np.argsort(predictions.predicted, axis=None)
+    labels, scores, hits = (array.ravel()[order] for array in predictions[:3])
+    counts = np.bincount(predictions.true_labels)
+    starts = np.searchsorted(labels, np.arange(len(counts) + 1))
+    precision = {}
+    for label in np.flatnonzero(counts >= at_least).tolist():
+        rows = slice(starts[label], starts[label + 1])
+        precision[label] = average_precision(scores[rows], hits[rows], counts[label])
+    return precision
+
+
+def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> Iterator[str]:
+    """Lines that show five videos' topics and, given labels, the best and the worst topics."""
+
+    def listed(pairs: Iterable[tuple[int, float]]) -> str:
+        return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
+
+    for row, id in enumerate(ids[:5]):
+        pairs = zip(predictions.predicted[row], predictions.scores[row], strict=True)
+        yield f"{id}: {listed(pairs)}"
+    if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
+        ranked = sorted(precision.items(), key=lambda pair: pair[1])
+        yield f"best topics by average precision: {listed(reversed(ranked))}"
+        yield f"worst topics by average precision: {listed(ranked)}"
