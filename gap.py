@@ -121,8 +121,13 @@ def mean_average_precision(scores: Array, labels: Array) -> float:
     """AudioSet's usual score. Each class that has a true video ranks all the videos."""
     scores, labels = (tensor.numpy(force=True) for tensor in as_tensors(scores, labels))
     check_scores(scores)
-    columns = zip(scores.T, labels.T, strict=True)
-    each = [average_precision(p, y, positives=y.sum()) for p, y in columns if y.any()]
+    each = []
+    for p, y in zip(scores.T, labels.T, strict=True):
+        if y.any():  # as in scikit-learn, equal scores share the precision at their group's end
+            true, every = np.sort(p[y]), np.sort(p)
+            correct = len(true) - true.searchsorted(true)  # true videos that score at least this
+            seen = len(every) - every.searchsorted(true)
+            each.append(np.mean(correct / seen))
     return float(np.mean(each)) if each else 0.0
 
 

@@ -16,7 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from yt8m import AUDIO, LOWEST, MAX_CLASSES, RGB, STEP, InputError, check_range
+from yt8m import (
+    AUDIO,
+    LIKE_BYTES,
+    LOWEST,
+    MAX_CLASSES,
+    RGB,
+    STEP,
+    InputError,
+    check_range,
+    like_bytes,
+)
 
 BILSTM = {"crop": True, "bidirectional": True}
 MODELS: dict[str, dict[str, Any]] = {  # each says how it differs from the prototype
@@ -166,6 +176,9 @@ def start_at_prior(head: nn.Linear, settings: Settings, frequencies: Tensor | No
         frequencies = torch.full([settings.classes], 3 / (settings.classes + 3))
     else:  # so that even a model that learns nothing ranks the labels by their frequencies
         nn.init.zeros_(head.weight)
+    if isinstance(head, MixtureOfExperts):
+        head.gates.weight.data /= 10  # nearly even; if quite even, the experts would stay twins
+        frequencies = (1.5 * frequencies).clamp(max=0.99)  # the third expert always says no
     # A wide MLP does better if it learns a part of that by itself: half, at 1024 units.
     share = 1 / (1 + settings.hidden / 1024) if settings.encoder == "mlp" else 1
     head.bias.data.view(-1, settings.classes).copy_(share * frequencies.logit())
@@ -377,12 +390,8 @@ def check_not_bytes(frames: Tensor, model: Model) -> None:
     """Floats are taken as dequantised. A GPU is asked once for each model, since we must wait."""
     if not frames.is_floating_point() or frames.is_meta or model in CHECKED_ON_GPU:
         return
-    frame = frames[0, 0].detach()
-    if frame.sum() > 32 * frame.count_nonzero() and frame.equal(frame.round().clamp(0, 255)):
-        raise InputError(
-            "these frames are stored bytes that were turned into floats; "
-            "give them as uint8, or through models.dequantize"
-        )
+    if like_bytes(frames[0, 0].detach().float()):
+        raise InputError(f"{LIKE_BYTES} (models.dequantize)")
     if frames.is_cuda:
         CHECKED_ON_GPU.add(model)
 

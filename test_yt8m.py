@@ -501,6 +501,12 @@ def test_mean_average_precision_leaves_out_a_class_with_no_true_video():
     assert gap.mean_average_precision(scores, labels) == pytest.approx((first + second) / 2)
 
 
+def test_equal_scores_share_their_precision_in_mean_average_precision():
+    assert gap.mean_average_precision([[0.5]] * 4, [[1], [0], [1], [0]]) == 0.5
+    scores, labels = [[0.9], [0.5], [0.5], [0.5], [0.1]], [[0], [1], [1], [0], [1]]
+    assert gap.mean_average_precision(scores, labels) == pytest.approx((2 / 4 + 2 / 4 + 3 / 5) / 3)
+
+
 def test_the_gap_of_label_frequencies():
     labels = [[0, 1, 0], [0, 1, 1], [0, 1, 0], [0, 0, 0]]  # label 1 for all four, then label 2
     expected = (1 / 1 + 2 / 2 + 3 / 3 + 4 / 6) / 4

@@ -31,7 +31,7 @@ from plumbing.reading.shards import Files, Paths
 from plumbing.running import calls, opening
 from plumbing.running.calls import Found
 from plumbing.running.job import Job
-from yt8m import AnyPath, Video
+from yt8m import AnyPath, InputError, Video
 
 # 1. The recipe.
 
@@ -176,6 +176,8 @@ def validate(model: models.Model, job: Job) -> float | None:
 
 def train_on_validation(files: Files) -> Files:
     """As the authors did. The last tenth of the shards stays out, so that there is a score."""
+    if len(files["validate"]) < 2:
+        raise InputError("--train-on-validation needs two validation shards or more; drop the flag")
     cut = len(files["validate"]) - math.ceil(len(files["validate"]) / 10)
     moved, kept = files["validate"][:cut], files["validate"][cut:]
     return files | {"train": files["train"] + moved, "validate": kept}

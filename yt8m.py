@@ -25,6 +25,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
+from numpy.typing import ArrayLike
 from tfrecord import example_pb2 as proto
 
 RGB, AUDIO = 1024, 128  # features in a frame
@@ -60,7 +61,7 @@ def read_videos(path: AnyPath) -> Iterator[Video]:
 
 def read_records(path: AnyPath) -> Iterator[memoryview]:
     """Each record's payload."""
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         number = 1
         while (header := file.read(HEADER)) or number == 1:  # an empty file is an error
             try:
@@ -113,9 +114,10 @@ def parse_video(payload: memoryview, check: bool = True) -> Video:
     return Video(id, labels, *aligned(rgb, audio), release_of(id, context, lists))
 
 
-def dequantize(stored: np.ndarray) -> np.ndarray:
+def dequantize(stored: ArrayLike) -> np.ndarray:
     """Stored features as float32. Zero bytes give -2, even where they stand for no audio."""
-    return stored * np.float32(STEP) + np.float32(LOWEST) if stored.dtype == np.uint8 else stored
+    array = as_features(stored)
+    return array * np.float32(STEP) + np.float32(LOWEST) if array.dtype == np.uint8 else array
 
 
 def id_key(context: Context) -> str:
@@ -167,19 +169,21 @@ def video_in(payload: memoryview, path: AnyPath, number: int, check: bool = True
 # Writing, and one's own videos.
 
 
-def quantize(features: np.ndarray) -> np.ndarray:
+def quantize(features: ArrayLike) -> np.ndarray:
     """The nearest byte to each feature. Values beyond ±2 are clipped, as in the dataset."""
-    check_scale(features)
-    return np.rint((features - LOWEST) / STEP).clip(0, 255).astype(np.uint8)
+    array = as_features(features)
+    if array.dtype == np.uint8:
+        return array
+    check_scale(array)
+    return np.rint((array - LOWEST) / STEP).clip(0, 255).astype(np.uint8)
 
 
 def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
     """Write one shard. What the reader would refuse is refused here, and `path` is left alone."""
     levels = set()
-    with replacing(path, "wb") as file:
+    with replacing(os.path.expanduser(path), "wb") as file:
         for number, video in enumerate(videos, 1):
             try:
-                check_writable(video)
                 payload = serialize_video(video)
                 levels.add(parse_video(memoryview(payload)).level)
             except (AttributeError, TypeError, ValueError) as error:
@@ -190,20 +194,22 @@ def write_videos(path: AnyPath, videos: Iterable[Video]) -> None:
 
 
 def serialize_video(video: Video) -> bytes:
+    video, labels = as_stored(video), as_labels(video.labels, video.release)
     record = proto.SequenceExample()  # without frames, its bytes are those of an Example
     context = record.context.feature
-    key = "video_id" if video.release == 2017 else "id"
-    context[key].bytes_list.value.append(video.id.encode())
-    context["labels"].int64_list.value.extend(video.labels)
+    id = video.id if isinstance(video.id, bytes) else video.id.encode()
+    context["video_id" if video.release == 2017 else "id"].bytes_list.value.append(id)
+    context["labels"].int64_list.value.extend(labels)
     if video.release is None:
         context["own"].int64_list.value.append(1)
     else:
         context["release"].bytes_list.value.append(str(video.release).encode())
-    for name, rows in ("rgb", video.rgb), ("audio", video.audio):
+    parts = {"rgb": video.rgb, "audio": video.audio}
+    for name in [name for name in parts if parts[name].any()] or ["audio"]:  # zeros mean absent
         if video.level == "frame-level":
-            record.feature_lists.feature_list[name].CopyFrom(frame_list(map(bytes, rows)))
+            record.feature_lists.feature_list[name].CopyFrom(frame_list(map(bytes, parts[name])))
         else:
-            context[f"mean_{name}"].float_list.value.extend(rows[0].tolist())
+            context[f"mean_{name}"].float_list.value.extend(parts[name][0].tolist())
     return record.SerializeToString(deterministic=True)
 
 
@@ -227,7 +233,7 @@ def read_mediapipe(path: AnyPath) -> Video:
         return quantize(features.clip(*RANGE))  # its audio runs far past the dataset's range
 
     try:
-        payload = Path(path).read_bytes()
+        payload = Path(path).expanduser().read_bytes()
         if payload.startswith(LFS_START):
             raise InputError(LFS_POINTER)
         record = proto.SequenceExample.FromString(payload)
@@ -357,8 +363,8 @@ def check_unknown_keys(context: Context, lists: Lists) -> None:
 
 def check_context(context: Context) -> None:
     id, labels = text_of(context[id_key(context)]), context["labels"].int64_list.value[:]
-    if not id or CONTROL.search(id):
-        raise InputError("its id is missing or holds control characters; give it one of plain text")
+    if not id or CONTROL.search(id) or len(context[id_key(context)].bytes_list.value) > 1:
+        raise InputError("its id is missing, split or has control characters; give it plain text")
     if context["labels"].WhichOneof("kind") not in ("int64_list", None):
         raise InputError(f"its labels are not integers; {REWRITE}")
     for label in labels:
@@ -382,68 +388,122 @@ def check_frames(rgb: np.ndarray, audio: np.ndarray) -> None:
     if T > MAX_FRAMES:
         raise InputError(f"{T:,} frames are past the limit of {MAX_FRAMES:,}; split the video")
     if len(audio) and abs(len(audio) - T) > 2 + T // 10:
-        raise InputError(f"{len(audio)} audio frames for {T} rgb frames; extract it again")
+        raise InputError(f"{len(audio)} audio frames for {T} rgb frames; resample it to match")
     if rgb.dtype != np.uint8 and not (np.isfinite(rgb).all() and np.isfinite(audio).all()):
         raise InputError("its means hold NaN or infinity; compute the features again")
 
 
+# A user's arrays are checked here, whichever call they come through.
+
+
+def as_stored(video: Video) -> Video:
+    """As it will read back from a shard: frames as bytes, or one row of floats as means."""
+    parts = {}
+    for name, given in ("rgb", video.rgb), ("audio", video.audio):
+        none = np.zeros((0, WIDTHS[name]))
+        parts[name] = rows = np.atleast_2d(as_features(none if given is None else given))
+        if rows.shape[1:] != (WIDTHS[name],):
+            raise InputError(f"{name} is {rows.shape}; give it as (T, {WIDTHS[name]}), or None")
+    rgb, audio = parts.values()
+    if len(rgb) and len(audio) > len(rgb) + 2:
+        fix = "resample the sound to one row for each picture"
+        raise InputError(f"{len(audio):,} rows of audio for {len(rgb):,} pictures; {fix}")
+    if any(len(rows) > 1 or rows.dtype == np.uint8 for rows in (rgb, audio)):
+        # A row of zeros means that there is none, in floats as in bytes.
+        rgb, audio = (quantize(rows) * rows.any(1, keepdims=True) for rows in (rgb, audio))
+    check_frames(rgb, audio)
+    rgb, audio = aligned(rgb, audio)
+    return video._replace(rgb=rgb, audio=audio)
+
+
+def as_features(given: Any) -> np.ndarray:
+    """Bytes or float32, from an array, a tensor or a list."""
+    if hasattr(given, "detach"):  # a tensor, perhaps on a GPU or of a type that numpy lacks
+        given = (given.float() if given.is_floating_point() else given).numpy(force=True)
+    array = np.asarray(given)
+    if array.dtype.kind not in "uif":
+        raise InputError(f"the features are of type {array.dtype}; give numbers")
+    whole = array.dtype.kind != "f"
+    if array.dtype == np.uint8 or (whole and like_bytes(array) and not (array >> 8).any()):
+        return array.astype(np.uint8, copy=False)
+    array = array.astype(np.float32, copy=False)
+    if not np.isfinite(array).all():
+        raise InputError("the features hold NaN or infinity; compute them again")
+    if like_bytes(array):
+        raise InputError(LIKE_BYTES)
+    return array
+
+
+LIKE_BYTES = (
+    "these features are on the scale of stored bytes, 0 to 255, but are not bytes; convert whole "
+    "ones with .astype(np.uint8), and dequantize bytes before you average or mix them"
+)
+
+
+def like_bytes(features: Any) -> bool:
+    """Of an array or a tensor. Stored bytes average about 128, and features 0."""
+    return bool(features.sum() > 32 * (features != 0).sum())  # zeros may be padding
+
+
 def check_scale(features: np.ndarray) -> None:
     sizes = np.abs(features)
-    if not np.isfinite(sizes).all():
-        raise InputError("the features hold NaN or infinity; compute them again")
-    if np.count_nonzero(sizes > 2.01) > np.count_nonzero(sizes) / 2:  # zeros may be padding
-        raise InputError(
-            "most of these features lie beyond ±2, and would be clipped; use bytes that are "
-            "quantised already as they are, and centre and scale other features (see docs/data.md)"
-        )
+    if np.count_nonzero(sizes > 2.01) > np.count_nonzero(sizes) / 2:
+        fix = "centre and scale them (see docs/data.md)"
+        raise InputError(f"most of these features lie beyond ±2, and would be clipped; {fix}")
     if 0 < sizes.max(initial=0) < 0.25:
         warnings.warn("these features use few of the 256 levels; scale them to ±2", stacklevel=3)
 
 
-def check_writable(video: Video) -> None:
-    for name, rows in ("rgb", video.rgb), ("audio", video.audio):
-        frames = rows.dtype == video.rgb.dtype == np.uint8
-        mean = rows.dtype.kind == video.rgb.dtype.kind == "f" and rows.shape[:1] == (1,)
-        if rows.shape[1:] != (WIDTHS[name],) or not (frames or mean):
-            raise InputError(
-                f"{name} is {rows.dtype} {rows.shape}; give rgb and audio as (T, 1024) and "
-                "(T, 128) bytes from yt8m.quantize, or as (1, 1024) and (1, 128) float means"
-            )
-    check_class_numbers(np.ravel(video.labels).tolist())  # before floats or bools fail as such
-    if video.release is not None and max(video.labels, default=0) >= CLASSES.get(video.release, 0):
-        raise InputError(f"its labels are not those of release={video.release!r}; leave that out")
+def as_labels(given: Any, release: Release) -> list[int]:
+    labels = np.ravel(given.tolist() if hasattr(given, "tolist") else [*given]).tolist()
+    check_class_numbers(labels)  # before floats or bools fail as such
+    if release is not None and release not in CLASSES:
+        raise InputError(f"there is no release={release!r}; choose from {(*CLASSES,)}")
+    if release and max(labels, default=0) >= CLASSES[release]:
+        raise InputError(f"its labels are not those of release={release!r}; leave that out")
+    return labels
 
 
 # For speed alone: protobuf's parser would copy every frame, so we find them where they lie.
 
 NOTHING = memoryview(b"")
+TAGS = {1 << 3 | 2: 0, 2 << 3 | 2: 1}  # a field's number, then 2 for "it has a size"
 FRAME_PREFIX = {n: frame_list([bytes(n)]).SerializeToString()[:9] for n in (RGB, AUDIO)}
 
 
 def open_payload(payload: memoryview) -> tuple[Context, Lists]:
     """A payload's fields are {1: context, 2: lists}, and a list's are {1: name, 2: frames}."""
-    parts, lists = dict(fields(payload)), {}
-    for _, entry in fields(parts.get(2, NOTHING)):
-        one = dict(fields(entry))
-        lists[str(one[1], "utf-8", "replace")] = one.get(2, NOTHING)
-    return proto.Features.FromString(parts.get(1, NOTHING)).feature, lists
+    context, entries = fields(payload)
+    lists = {}
+    for piece in entries:
+        for entry in fields(piece)[0]:
+            names, frames = fields(entry)
+            lists[str(names[-1], "utf-8", "replace")] = joined(frames)
+    return proto.Features.FromString(joined(context)).feature, lists
 
 
-def fields(message: memoryview) -> list[tuple[int, memoryview]]:
-    """(number, contents) of each field of a protobuf message: a tag, a size, the contents."""
-    found: list[tuple[int, memoryview]] = []
+def fields(message: memoryview) -> tuple[list[memoryview], list[memoryview]]:
+    """The contents of a message's fields 1 and 2. Each is a tag, a size, and then the contents."""
+    found: tuple[list[memoryview], list[memoryview]] = [], []
     at, end = 0, len(message)
-    while at < end:
+    for _ in range(MAX_FRAMES + 1):
+        if at >= end:
+            break
         tag, size, shift = message[at], message[at + 1], 7
         at += 2
         while size >> shift and shift < 35:  # the size comes 7 bits a byte; a top bit means "more"
             size += (message[at] - 1) << shift  # the 1 takes that bit away
             at, shift = at + 1, shift + 7
-        if tag & 7 != 2 or at + size > end or len(found) > MAX_FRAMES:  # type 2 has a size
-            raise DecodeError
-        found.append((tag >> 3, message[at : at + size]))
+        found[TAGS[tag]].append(message[at : at + size])  # any other field is refused
         at += size
+    if at != end:
+        raise DecodeError
     return found
+
+
+def joined(pieces: list[memoryview]) -> memoryview:
+    """Protobuf reads a message that comes in pieces as if they stood end to end."""
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
 
 def view_frames(frames: memoryview, width: int) -> np.ndarray:
@@ -458,11 +518,12 @@ def is_frame_list(frames: memoryview, width: int) -> bool:
 
 
 def first_frame(frames: memoryview) -> proto.Feature:
-    return proto.Feature.FromString(fields(frames)[0][1] if frames else NOTHING)
+    return proto.Feature.FromString(fields(frames)[0][0] if frames else NOTHING)
 
 
 def view_mean(feature: proto.Feature, width: int) -> np.ndarray:
     """(1, width), or (0, width) if it is missing. Serialised, a float list ends in raw floats."""
+    feature.DiscardUnknownFields()
     raw = bytearray(feature.SerializeToString()[-4 * width :])
     return np.ndarray((len(raw) // (4 * width), width), "<f4", raw)
 

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import NoReturn
 
@@ -28,10 +28,11 @@ def say(text: str, passing: bool = False) -> None:
     """Print a line, in the first process only. On a terminal, the next replaces a `passing` one."""
     if dist.is_available() and dist.is_initialized() and dist.get_rank():
         return
-    text, terminal, end = printable(text), sys.stdout.isatty(), "\n"
-    if terminal and passing:  # go back to where the line began, even if it wrapped
-        end = "\r" + CURSOR_UP * ((len(text) - 1) // shutil.get_terminal_size().columns)
-    print(CLEAR_BELOW * terminal + text, end=end, flush=True)
+    with suppress(OSError, ValueError):  # a full disk or a closed pipe must not end training
+        text, terminal, end = printable(text), sys.stdout.isatty(), "\n"
+        if terminal and passing:  # go back to where the line began, even if it wrapped
+            end = "\r" + CURSOR_UP * ((len(text) - 1) // shutil.get_terminal_size().columns)
+        print(CLEAR_BELOW * terminal + text, end=end, flush=True)
 
 
 class Meter:
@@ -81,9 +82,13 @@ def clean_exit() -> Iterator[None]:
             yield
     except InputError as error:
         sys.exit(printable(f"error: {error}"))
-    except BrokenPipeError:  # as after `| head`: nobody is reading, not even the last flush
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as after `| head`
         sys.exit(141)
     except KeyboardInterrupt as stop:
         print(str(stop) or "interrupted", file=sys.stderr)
         sys.exit(130)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits, and fail the command
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import re
+import shutil
 import sys
 import time
 from functools import partial
@@ -132,12 +133,9 @@ def test_quantisation():
         yt8m.quantize(np.full(1024, 1 / 32))
 
 
-@pytest.mark.parametrize(
-    "features", [video().rgb, video().rgb.astype(float), np.pad(np.full(128, 30.0), (0, 896))]
-)
-def test_features_that_would_mostly_be_clipped_are_refused(features):
-    with pytest.raises(InputError, match="beyond ±2.*quantised already"):
-        yt8m.quantize(features)
+def test_features_that_would_mostly_be_clipped_are_refused():
+    with pytest.raises(InputError, match="beyond ±2.*scale them"):
+        yt8m.quantize(np.pad(np.full(128, 30.0), (0, 896)))
 
 
 @pytest.mark.parametrize("row", [[0, 0, 1, 0], [0, 0], np.eye(5)[2], np.eye(5, dtype=bool)[2]])
@@ -284,10 +282,10 @@ def test_a_write_leaves_a_download_of_the_same_name():
 
 
 def test_a_refused_write_leaves_the_old_file():
-    floats = video()._replace(rgb=np.zeros((6, 1024)))
+    narrow = video()._replace(rgb=np.zeros((6, 512)))
     shard("a", video("old"))
-    with pytest.raises(InputError, match="a, video 2: .*quantize"):
-        shard("a", video(), floats)
+    with pytest.raises(InputError, match="a, video 2: .*1024"):
+        shard("a", video(), narrow)
     with pytest.raises(InputError, match="^a: .*all as frames"):
         shard("a", video(), means())
     assert [v.id for v in yt8m.read_videos("a")] == ["old"] and os.listdir() == ["a"]
@@ -314,7 +312,7 @@ def test_a_link_to_a_folder_names_its_split():
     os.symlink("raw", "d/validate")
     assert [splits for _, splits in shards.find("d").values()] == [{"validate"}]
     os.symlink("raw", "d/train")
-    assert "its name gives train and validate; give it to" in refused("--data", "d")
+    assert "say train and validate; give it to" in refused("--data", "d")
 
 
 @pytest.mark.parametrize("spelling", ["d/../d/train1.tfrecord", "link/train1.tfrecord", "alias"])
@@ -338,24 +336,76 @@ def test_an_unreadable_folder_is_an_error(monkeypatch):
     assert re.search("locked: Permission denied; check its permissions", refused("--data", "d"))
 
 
+def assigned(files, *paths, training=True, **told):
+    """The split of each of these files, by its first letters."""
+    for name in files.split():
+        shard(f"{name}.tfrecord", video())
+    found = shards.assign(paths, told, training)
+    splits = {str(path): split for split, paths in found.items() for path in paths}
+    return " ".join(splits[f"{name}.tfrecord"] for name in files.split())
+
+
 @pytest.mark.parametrize(
     "split, names",
     [
-        ("train", "traina2 TRAIN-1 my_train_0 train/0 bal_train/a eval/train0 Training/deep/0"),
+        ("train", "traina2 TRAIN-1 my_train_0 train/0 bal_train/a Training/deep/0"),
         ("validate", "validateSjJ3 Validate0 validation_0 val_0 val0 eval_0 validate/0 eval/--"),
-        ("validate", "valid/0 my_val_set/a/0 val_test"),
-        ("train", "train_val"),
-        ("test", "test0z test/0 clips.test training_data/test_dev"),
-        (None, "valley evaluate_me interval_0 contest test_of_mine/0"),
+        ("validate", "valid/0 my_val_set/a/0 valset/0"),
+        ("test", "test0z test/0 clips.test testdata/0 test_videos/test0"),
+        ("train", "valley evaluate_me interval_0 contest"),  # these say nothing
     ],
 )
 def test_names_give_the_split(split, names):
-    for name in names.split():
-        shard(f"d/{name}.tfrecord", video())
+    files = " ".join(f"d/{name}" for name in names.split())
     for given in "d", "d/**/*.tfrecord":
-        assert {splits for _, splits in shards.find(given).values()} == {
-            frozenset({split} - {None})
-        }
+        assert set(assigned(files, given).split()) == {split}
+
+
+@pytest.mark.parametrize(
+    "files, paths",
+    [
+        ("X/train0 X/validate0 X/test0", "X"),
+        ("X/train0 X/validate0 X/test0", "X/train0.tfrecord X/v* X/test*"),
+        ("X/train/0 X/val/0 X/test/0", "X"),
+        (
+            "X/train/frames/0 X/val/frames/0 X/test/frames/0",
+            "X/train/frames X/val/frames X/test/frames",
+        ),
+        ("X/train/frames/0 X/val/frames/0 X/test/frames/0", "X/*/frames"),
+    ],
+)
+@pytest.mark.parametrize("folder", ["d", "training_data", "val", "test", "my_test/eval"])
+def test_a_folder_that_holds_all_the_splits_may_have_any_name(files, paths, folder):
+    files, paths = files.replace("X", folder), paths.replace("X", folder)
+    assert assigned(files, *paths.split()) == "train validate test"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "training_data/test_videos/part6 training_data/part0",
+        "training_data/test_videos/part6",
+        "d/test_of_mine/0 d/1",
+        "d/val/train0005 d/train/train0001",
+        "d/val/train0005 d/val/validate0 d/train0001",
+        "d/train/validate0 d/train1",
+        "d/train_val",
+        "d/train_and_val/0",
+    ],
+)
+def test_in_doubt_a_shard_is_not_trained_on(files):
+    doubtful = files.split()[0]
+    with pytest.raises(InputError, match=f"{doubtful}.*--train, --validate or --test"):
+        assigned(files, doubtful.split("/")[0])
+    flagged = shards.assign([doubtful.split("/")[0]], {"test": [f"{doubtful}.*"]}, training=True)
+    assert flagged["test"] == [Path(f"{doubtful}.tfrecord")]
+
+
+def test_a_folder_is_set_apart_by_the_shards_of_train_too():
+    with pytest.raises(InputError, match="train5.* say train and validate"):
+        assigned("d/val/train5 d/a/0", "d/val", train=["d/a"])
+    assert assigned("my_test/0 my_test/1", "my_test") == "train train"
+    assert assigned("e/test_videos/0", "e", training=False) == "test"
 
 
 def test_inspection_groups_bad_shards_by_cause(monkeypatch, capsys):
@@ -403,6 +453,35 @@ def test_the_index_survives_a_move_and_follows_every_change(scans):
     shard("moved/b", video("y", [4]))
     with pytest.raises(InputError, match="b, record 1: the file has changed"):
         list(videos.read([1]))
+
+
+def remount(path):
+    """The same name, size and date, in another inode."""
+    shutil.copy2(path, "copy")
+    os.replace("copy", path)
+
+
+def test_the_index_survives_a_remount_and_is_never_wrong(scans):
+    def write(first, last):
+        shard("a", video("x", [first]), video("long", T=99), video("y", [last]))
+        os.utime("a", (0, 0))
+
+    write(1, 2)
+    os.link("a", "keeps its inode in use")
+    indexed("a")
+    remount("a")
+    assert indexed("a").labels.tolist() == [1, 1, 2] and scans == ["a"]
+    write(1, 3)
+    assert indexed("a").labels.tolist() == [1, 1, 3]
+    os.link("a", "and this one")
+    write(4, 3)  # far from the end, with the same size and date: only reading can tell
+    with pytest.raises(InputError, match="has changed"):
+        list(indexed("a").read([0]))
+    assert indexed("a").labels.tolist() == [4, 1, 3]
+    os.link("a", "and this")
+    write(5, 3)
+    Path("s.csv").write_text("VideoId,LabelConfidencePairs\nx,5 1\nlong,1 1\ny,3 1\n")
+    assert "GAP 1.00000" in scored("s.csv", "--validate", "a")
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(scans, monkeypatch, tmp_path):
@@ -459,6 +538,11 @@ def test_full_shared_memory_is_an_error_not_a_hang(toy, monkeypatch):
     [
         "label_id,label_name\n2,Paris, Texas\n0,Café\n1,\n",
         '\ufeffMy topics\r\n\r\nLABEL_ID; Label_Name\r\n0;Café\r\n;\r\n2;"Paris, Texas"\r\n',
+        "Café\ntopic 1\nParis, Texas\n",
+        '\ufeffCafé\r\n\r\ntopic 1\r\n"Paris, Texas"\r\n\r\n',
+        "class,what it is\n0,Café\n1,\n2,Paris, Texas\n",
+        "My topics\nname\tid\nCafé\t0\n\t1\nParis, Texas\t2\n",
+        '2;"Paris, Texas"\n0;Café\n',
         'Index,Count,Name,Text\n2,5,"Paris, Texas","a,\nb"\n1,5,,\n0,5,Café,c\n',
     ],
 )
@@ -469,7 +553,7 @@ def test_names(text):
         "topic 1",
         "Paris, Texas",
     ]
-    with pytest.raises(InputError, match="run to 2, but the model has 4"):
+    with pytest.raises(InputError, match="run to 2, but the model has 4|3 lines for 4 classes"):
         tables.read_names("n.csv", Vocabulary(None, 4))
 
 
@@ -478,6 +562,13 @@ def test_a_stray_quote_is_refused_with_its_line(row):
     Path("n.csv").write_text(f"label_id,label_name\n0,A\n{row}\n2,C\n3,D\n")
     with pytest.raises(InputError, match="n.csv, line 3: not valid CSV"):
         tables.read_names("n.csv", Vocabulary(None, 4))
+
+
+@pytest.mark.parametrize("text", ["name\nA\nB\n", "id,mid,title\n0,/m/0,A\n1,/m/1,B\n", ""])
+def test_names_that_could_be_misread_are_refused(text):
+    Path("n.csv").write_text(text)
+    with pytest.raises(InputError, match="n.csv: .* lines for 2 classes; give one name"):
+        tables.read_names("n.csv", Vocabulary(None, 2))
 
 
 def test_names_go_by_the_release_not_the_count():

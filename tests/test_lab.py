@@ -1,6 +1,7 @@
 """The layout, and calls from Python."""
 
 import ast
+import os
 import random
 import shutil
 import signal
@@ -99,6 +100,32 @@ def test_predict_shards_refuses_what_cannot_be_right(toy, trained, monkeypatch):
         train.predict_shards(model, toy / "validate*")
 
 
+def test_predict_shards_marks_the_videos_that_were_trained_on(toy, capsys):
+    run = train.fit("--data", toy, *TINY, "--train-on-validation")
+    found = train.predict_shards(train.load_model(run), toy / "validate*", batch_size=8)
+    assert "13 of 26 videos were trained on" in capsys.readouterr().out
+    assert found.trained_on.tolist() == [True] * 13 + [False] * 13
+    new = ~found.trained_on
+    assert gap.gap(found.probabilities[new], found.labels[new]) == pytest.approx(
+        report(run)["gap"], 0.01
+    )
+    assert not train.predict_shards(models.build("mlp", 100), toy / "train*").trained_on.any()
+
+
+def test_the_calls_take_paths_as_people_give_them(toy, trained, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    run = train.fit("--data", sorted(toy.iterdir()), *TINY, "--out", "~/run")
+    assert run == tmp_path / "home/run" and report(run) == report(trained)
+    model = train.load_model("~/run")
+    assert train.predict_shards(model, shard("~/a", video())).ids == ["a"] and os.listdir() == [
+        "home"
+    ]
+    with pytest.raises(InputError, match="not a model; give train.load_model"):
+        train.predict_shards(run, toy / "test*")
+    with pytest.raises(InputError, match="crops is 0; give a number from 1"):
+        train.predict_shards(model, toy / "test*", crops=0)
+
+
 def state():
     handlers = [signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
     numbers = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
@@ -139,5 +166,6 @@ def test_a_loader_gives_a_new_epoch_each_time(toy):
 @pytest.mark.parametrize("name", ["mlp", "attention"])
 def test_stored_bytes_as_floats_are_refused(toy, name):
     batch, model = next(iter(data.loader(toy / "train*"))), models.build(name, 2, hidden=2)
-    with pytest.raises(InputError, match="stored bytes .* models.dequantize"):
-        model(batch.frames.float(), batch.lengths)
+    for frames in batch.frames.float(), 0.7 * batch.frames + 0.3 * batch.frames.roll(1, 0):
+        with pytest.raises(InputError, match="stored bytes.*models.dequantize"):
+            model(frames, batch.lengths)

@@ -9,6 +9,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from plumbing.running import checkpoints, folders, job, runs
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 from tests.helpers import (
+    HERE,
     TINY,
     assert_same_run,
     at_step,
@@ -93,6 +95,29 @@ def test_a_copy_under_an_id_of_googles_form_is_not_scored():
 def test_different_segments_under_one_google_id_are_refused():
     googles("a", *(means(str(n))._replace(id="Gf7u") for n in range(5)))
     assert "a, record 2: another video has its id, 'Gf7u'" in refused("--data", "a")
+
+
+@pytest.mark.parametrize("release", [None, 2018])
+def test_ones_own_id_stands_for_one_video_in_every_split_and_run(release):
+    first, other = means("clip0", release=release), means("x", release=release)._replace(id="clip0")
+    shard("a", first), shard("b", other, means("clip1", release=release))
+    shard("c", means("clip2", release=release))
+    small = *QUICK, "--classes", 3862
+    run, clash = train.fit("--train", "a", *small), "b, record 1: another video has its id, 'clip0'"
+    for flag in "--validate", "--test":
+        assert clash in refused("--train", "a", flag, "b", *small)
+        assert clash in refused(flag, "b", "--predict", run)
+    assert clash in refused("--train", "c", "--validate", "a", "--test", "b", *small)
+    assert clash in refused("--train", "b", "--init", run)
+    assert clash in refused("s.csv", "--train", "a", "--validate", "b", by=scored)
+    with pytest.raises(InputError, match=clash):
+        train.predict_shards(train.load_model(run), "b")
+
+
+def test_a_releases_id_stands_for_both_its_frames_and_its_mean():
+    run = train.fit("--train", googles("means", means("Gf7u"), means("kd2u")), *QUICK)
+    frames = shard("frames", video("Gf7u", release=2018), video("dy5u", release=2018))
+    assert report(train.fit("--validate", frames, "--predict", run))["videos"] == 1
 
 
 def test_a_shard_of_negatives_is_trained_on():
@@ -202,6 +227,7 @@ def test_a_run_keeps_the_lists_that_it_was_given(lists, monkeypatch):
     assert report(train.fit("--validate", "other-own", "--predict", tuned))["videos"] == 4
     told = train.fit("--validate", "counted", "--predict", "wide-run", "--classes", 4716)
     assert report(told)["videos"] == 2
+    assert train.fit("--test", "hidden", "--predict", "wide-run", "--classes", 4716).exists()
     five = train.fit("--train", "new", *QUICK, "--classes", 5)
     assert report(train.fit("--validate", "other-new", "--predict", five))["videos"] == 4
     assert json.loads((five / "settings.json").read_text())["release"] is None
@@ -253,7 +279,7 @@ def mixed(toy, trained):
         ("nothing*", "nothing.*check the path"),
         ("gs://bucket/train*", "only local files"),
         ("a*,b*", "not commas"),
-        ("toy frames", "frames: its name gives no split.*--train"),
+        ("toy frames", "frames: its name and folders say no split.*--train"),
         ("validate7", "no shards to train on"),
         ("train9 --predict lstm", "train shards are not predicted"),
         ("train9", "train9: no labels"),
@@ -261,6 +287,7 @@ def mixed(toy, trained):
         ("same", "another video has its id"),
         ("frames means", "frames is frame-level but means is video-level"),
         ("toy", "give --classes"),
+        ("train9 validate7 --train-on-validation", "needs two validation shards"),
         ("toy --classes 5", r"record \d+: label \d+ is outside 0 to 4"),
     ],
 )
@@ -330,6 +357,33 @@ def test_more_test_shards_continue_the_same_run():
     command("--data", labelled, second, *TINY, "--out", run)
     assert list(scores_in(run / "test.csv")) == ["c"]
     assert list(scores_in(max(run.glob("test.?.csv")))) == ["b", "c"]
+
+
+def test_a_folders_results_come_from_one_command(toy, trained):
+    command("--data", toy, "--predict", trained, "--out", "p")
+    before = {file.name: file.read_bytes() for file in Path("p").glob("[!.]*")}
+    Path("p/scores.1.json").write_text("mine")
+    command("--data", toy / "test*", "--predict", trained, "--crops", 1, "--out", "p")
+    assert {file.name for file in Path("p").glob("[!.]*") if file.name.count(".") == 1} == {
+        "test.csv",
+        "settings.json",
+    }
+    assert {f.name.replace(".2.", "."): f.read_bytes() for f in Path("p").glob("*.2.*")} == before
+
+
+def test_the_log_is_not_rewritten_after_each_short_epoch(monkeypatch):
+    monkeypatch.setattr(folders, "writing", writes := Mock(wraps=folders.writing))
+    monkeypatch.setattr(runs, "LOG_SECONDS", 1000)
+    run = train.fit("--data", shard("a", means()), *TINY, "--epochs", 50)
+    assert len(rows(run / "log.csv")) == 50 and writes.call_count < 5
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_message_that_cannot_be_printed_does_not_end_training(toy):
+    with open("/dev/full", "w") as full:
+        argv = [sys.executable, HERE / "train.py", "--data", toy, *map(str, TINY)]
+        subprocess.run(argv, stdout=full, check=True)
+    assert report("runs/attention-1")["videos"] == 26
 
 
 def test_a_users_files_move_aside(toy, trained):

@@ -8,6 +8,8 @@ from plumbing.reading.index import Index
 from plumbing.reading.splits import Splits
 from yt8m import CLASSES, AnyPath, InputError, Release
 
+MISLED = "if its ids mislead us, say so with"
+
 
 class Vocabulary(NamedTuple):
     release: Release  # whose list it is; None for a user's own
@@ -32,11 +34,11 @@ class Vocabulary(NamedTuple):
                 self.check(shard.path, shard.release, fix)
         check_range(videos, self.size)
 
-    def check_release(self, videos: Index) -> None:
+    def check_release(self, videos: Index, unless: str = "") -> None:
         """One release's classes do not suit another's videos. One's own suit any."""
         for shard in videos.shards:
             if shard.release and self.release:
-                self.check(shard.path, shard.release, "keep to one release")
+                self.check(shard.path, shard.release, f"keep to one release{unless}")
 
 
 def whose(release: Release) -> str:
@@ -79,7 +81,8 @@ def for_training(videos: Splits, classes: int | None, parent: Vocabulary | None)
         raise InputError(f"{path}: these videos are of no release; give --classes")
     vocabulary.check_labels(videos.train, fix)
     vocabulary.check_labels(videos.validate, fix)
-    vocabulary.check_release(videos.test)
+    if not classes:
+        vocabulary.check_release(videos.test, f", or {MISLED} --classes {vocabulary.size}")
     return vocabulary
 
 
@@ -96,17 +99,16 @@ def for_prediction(
             theirs.check_release(videos.validate)
             check_range(videos.validate, classes)
         else:
-            fix = "use a run with its classes, or give it to --test. If its ids mislead us and "
-            fix += f"its labels are the run's, say so with --classes {theirs.size}"
-            theirs.check_labels(videos.validate, fix)
-        theirs.check_release(videos.test)
+            unless = f", or {MISLED} --classes {theirs.size}"
+            theirs.check_labels(videos.validate, f"use its own run, give it to --test{unless}")
+            theirs.check_release(videos.test, unless)
     return shared
 
 
 def for_model(videos: Index, size: int, vocabulary: Vocabulary | None, labelled: bool) -> None:
     """From Python, refuse only what cannot be right. A model that was never saved has no list."""
-    if vocabulary:
-        vocabulary.check_release(videos)
+    if labelled and vocabulary:
+        vocabulary.check_release(videos, f", or {MISLED} labelled=False")
     if labelled:
         check_range(videos, size, fix="use a model with its classes, or give labelled=False")
 

@@ -95,11 +95,15 @@ class Index:
                 raise yt8m.blame(error, path, number) from None
 
 
-def build(paths: Sequence[Path], workers: int = 0) -> Index:
-    """The index of these shards: from the cache, but for those that are new or have changed."""
+def build(paths: Sequence[Path], workers: int = 0, unread: bool = False) -> Index:
+    """The index of these shards: from the cache, but for those that are new or have changed.
+
+    `Index.read` would notice a change that the cache missed. If the videos will stay `unread`,
+    an entry counts only if it was made from this very file.
+    """
     folder = cache_folder()
     entries = {path: entry_of(path, folder) for path in paths}
-    parts = {path: load(entry) for path, entry in entries.items()}
+    parts = {path: load(entry, path, unread) for path, entry in entries.items()}
     if missing := [(path, entries[path]) for path, part in parts.items() if not part]:
         size = 1 + len(missing) // 256  # small shards travel to the workers together
         jobs = [missing[start : start + size] for start in range(0, len(missing), size)]
@@ -176,7 +180,7 @@ def fingerprint(data: bytes) -> int:
 
 # The cache has a file for each shard. A fault here costs time and nothing else.
 
-VERSION = 1  # raise it whenever `scan` changes
+VERSION = 2  # raise it whenever `scan` changes
 CACHE_BYTES = 1 << 30  # twice what all of YouTube-8M needs
 
 
@@ -186,20 +190,27 @@ def cache_folder() -> str:
 
 
 def entry_of(path: Path, folder: str) -> str:
-    """Any write to the shard changes this name. A move of the shard's folder does not."""
+    """By what another mount of the same storage keeps: name, size, date and the last 64 KiB."""
+    with open(path, "rb", buffering=0) as file:
+        now = os.fstat(file.fileno())
+        file.seek(max(0, now.st_size - (64 << 10)))
+        key = f"{VERSION} {path.name!a} {now.st_size} {now.st_mtime_ns} {crc32c(file.read())}"
+    return f"{folder}/{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+
+def stamp_of(path: Path) -> list[int]:
+    """Within one mount: which file this is, and when anything last wrote to it."""
     now = os.stat(path)
-    stamp = (
-        f"{VERSION} {path.name!a} {now.st_ino} {now.st_size} {now.st_mtime_ns} {now.st_ctime_ns}"
-    )
-    return f"{folder}/{hashlib.sha256(stamp.encode()).hexdigest()[:32]}"
+    return [now.st_ino, now.st_ctime_ns]
 
 
 def scan_and_store(job: list[tuple[Path, str]]) -> dict[Path, Part]:
     """An entry is a CRC, a line of JSON, the rows and the labels."""
     parts = {}
     for path, entry in job:
+        stamp = stamp_of(path)
         about, rows, labels = parts[path] = scan(path)
-        contents = json.dumps([about, len(rows)]).encode() + b"\n" + rows + labels
+        contents = json.dumps([stamp, about, len(rows)]).encode() + b"\n" + rows + labels
         with suppress(OSError):
             if not os.path.isdir(os.path.dirname(entry)):
                 os.makedirs(os.path.dirname(entry), exist_ok=True)
@@ -208,14 +219,16 @@ def scan_and_store(job: list[tuple[Path, str]]) -> dict[Path, Part]:
     return parts
 
 
-def load(entry: str) -> Part | None:
+def load(entry: str, path: Path, unread: bool) -> Part | None:
     """The CRC also finds an entry that another command is still writing, so no lock is needed."""
     with suppress(OSError, ValueError), open(entry, "rb", buffering=0) as file:
         stored = file.read()
         if yt8m.masked_crc(stored[4:]) == stored[:4]:
             line, arrays = stored[4:].split(b"\n", 1)
-            about, size = json.loads(line.decode())
-            return Part(about, arrays[:size], arrays[size:])
+            (then, about, size), now = json.loads(line.decode()), stamp_of(path)
+            remounted = then[0] != now[0]
+            if then == now or (remounted and not unread):
+                return Part(about, arrays[:size], arrays[size:])
     return None
 
 

@@ -17,9 +17,10 @@ SPELLINGS = {
     "test": "test|testing",
 }
 WORDS = {word: split for split, words in SPELLINGS.items() for word in words.split("|")}
-# Google's names run on, as in traina2. Any other spelling must be a word of its own.
-START = re.compile(f"train|validate|test|({SPELLINGS['validate']})(?![a-z])")
+WORD = re.compile(rf"(?<![a-z])({'|'.join(WORDS)})(?:set|data|split)?(?![a-z])")
+GOOGLES = re.compile("train|validate|test")  # their names run on, as in traina2
 TEST_FOLDER = re.compile(r"test(ing)?[_ -]?(set|data|shards|split|\d*)", re.IGNORECASE)
+UNSURE = "perhaps test"  # many a folder is a test of something else
 Paths = AnyPath | Iterable[AnyPath]
 Files = dict[str, list[Path]]  # for "train", "validate" and "test"
 
@@ -34,21 +35,22 @@ def assign(data: Paths, told: dict[str, list[str]], training: bool) -> Files:
     flagged = {split: find(told.get(split, [])) for split in SPELLINGS}
     files = {split: [path for path, _ in found.values()] for split, found in flagged.items()}
     taken = {real for found in flagged.values() for real in found}
-    rest = [found for real, found in find(data).items() if real not in taken]
+    rest = [found for real, found in find(data, files["train"]).items() if real not in taken]
     beside_train = training and (files["train"] or any("train" in splits for _, splits in rest))
     for path, splits in rest:
-        if len(splits) > 1 or (beside_train and not splits):
+        if UNSURE in splits and (len(splits) > 1 or not training):
+            splits = splits - {UNSURE} | {"test"}
+        if len(splits) > 1 or UNSURE in splits or (beside_train and not splits):
             cause = " and ".join(sorted(splits)) or "no split, and others are for training"
-            raise InputError(
-                f"{path}: its name gives {cause}; give it to --train, --validate or --test"
-            )
+            fix = "give it to --train, --validate or --test"
+            raise InputError(f"{path}: its name and folders say {cause}; {fix}")
         files[min(splits, default="train" if training else "test")].append(path)
     return files
 
 
 def of_one_split(paths: Paths) -> list[Path]:
     found = find(paths).values()
-    examples = {split: path for path, splits in found for split in splits}
+    examples = {" or ".join(sorted(splits)): path for path, splits in found if splits}
     if len(examples) > 1:
         mix = " but ".join(f"{path} is a {split} shard" for split, path in examples.items())
         raise InputError(f"{mix}; give one split at a time, such as FOLDER/train*")
@@ -57,43 +59,50 @@ def of_one_split(paths: Paths) -> list[Path]:
     return [path for path, _ in found]
 
 
-def find(paths: Paths) -> dict[str, Found]:
-    """Each file behind some shards, folders and globs, by its resolved path, in order of name."""
+def find(paths: Paths, beside: Iterable[Path] = ()) -> dict[str, Found]:
+    """Each file behind some shards, folders and globs, by its resolved path, in order of name.
+
+    A shard's name counts, and so does each folder that sets it apart from other shards.
+    Only if those say nothing do the folders that hold them all, from the given one down.
+    """
+    listed = [*map(list_files, [paths] if isinstance(paths, str | os.PathLike) else paths)]
+    folders = {folder: Path(folder).parts for _, files in listed for folder in dict(files)}
+    shared = len(os.path.commonprefix([*folders.values(), *(p.parent.parts for p in beside)]))
     found: dict[str, Found] = {}
     resolve = functools.cache(os.path.realpath)  # thousands of shards share a folder
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        top, files = list_files(given)
-        inherited = {folder: splits_of_folder(Path(folder), top) for folder in dict(files)}
+    for top, files in listed:
+        given = splits_of_folders(Path(os.path.abspath(top)).parts[-1:]) - {UNSURE}
         for folder, name in files:
             real = os.path.join(resolve(folder), name)
             real = resolve(real) if os.path.islink(real) else real
-            splits = splits_of_name(name) or inherited[folder]
+            parts = folders[folder]
+            splits = splits_of_name(name) | splits_of_folders(parts[shared:])
+            splits = splits or given | splits_of_folders(parts[len(top.parts) :])
             earlier = found.get(real) or Found(Path(folder, name), splits)
             found[real] = Found(earlier.path, earlier.splits | splits)
     return dict(sorted(found.items(), key=lambda item: (item[1].path.name, str(item[1].path))))
 
 
 def splits_of_name(name: str) -> frozenset[str]:
-    start = START.match(name.lower())
-    return frozenset([WORDS[start[0]]]) if start else splits_in(name)
+    start = GOOGLES.match(name.lower())
+    return splits_in(name) | {start[0]} if start else splits_in(name)
 
 
-def splits_of_folder(folder: Path, top: Path) -> frozenset[str]:
-    """From the nearest folder that names one. Many a folder is a test of something else."""
-    depth = len(folder.parts) - len(top.parts)
-    for name in Path(os.path.abspath(folder)).parts[::-1][: depth + 1]:
-        splits = splits_in(name)
-        if len(splits) == 1 and (splits != {"test"} or TEST_FOLDER.fullmatch(name)):
-            return splits
-    return frozenset()
+@functools.cache
+def splits_of_folders(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(
+        UNSURE if split == "test" and not TEST_FOLDER.fullmatch(name) else split
+        for name in names
+        for split in splits_in(name)
+    )
 
 
 def splits_in(name: str) -> frozenset[str]:
-    return frozenset(WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in WORDS)
+    return frozenset(WORDS[word] for word in WORD.findall(name.lower()))
 
 
 def list_files(given: AnyPath) -> tuple[Path, list[tuple[str, str]]]:
-    """The outermost folder whose name may give a split, and each file's folder and name."""
+    """The folder that was given, or that holds what was; and each file's folder and name."""
     pattern, files = os.path.expanduser(given), []
     top = Path(pattern)
     while not top.is_dir() and top != top.parent:
@@ -118,7 +127,7 @@ def walk(top: str) -> Iterator[tuple[str, list[str]]]:
     seen, above = set(), Path(top).resolve().parents
     for folder, inside, names in os.walk(top, onerror=refuse, followlinks=True):
         real = Path(folder).resolve()
-        visit = real, splits_of_folder(Path(folder), Path(top))
+        visit = real, splits_of_folders(Path(folder).relative_to(top).parts)
         leads_up = real in above or (
             folder != top and Path(folder).parent.resolve().is_relative_to(real)
         )

@@ -1,5 +1,6 @@
 """Whether the videos fit together: one kind, each video once, and none scored after training."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ from plumbing.reading import index, shards
 from plumbing.reading.index import Index, Shard
 from plumbing.reading.shards import Files
 from plumbing.terminal import say
-from yt8m import ROW_OF_FLAGS, InputError
+from yt8m import ID_2018, ROW_OF_FLAGS, YOUTUBE_ID, InputError
+
+GOOGLES_ID = re.compile(f"{YOUTUBE_ID.pattern}|{ID_2018.pattern}", re.ASCII)
 
 
 class Splits(NamedTuple):
@@ -25,6 +28,9 @@ class Seen(NamedTuple):
     shards: list[int]  # format-1 runs knew only whole shards, by `Shard.first`
 
 
+UNSEEN = Seen(np.zeros(0, np.int64), [])
+
+
 def for_command(files: Files, predicting: bool, workers: int) -> Splits:
     some = next(path for paths in files.values() for path in paths)
     if predicting and not files["validate"] + files["test"]:
@@ -37,9 +43,9 @@ def for_command(files: Files, predicting: bool, workers: int) -> Splits:
     return survey(files | {"train": []} if predicting else files, workers)
 
 
-def survey(files: Files, workers: int = 0) -> Splits:
+def survey(files: Files, workers: int = 0, unread: bool = False) -> Splits:
     """Index the splits, with each video once."""
-    indexes = {split: index.build(files.get(split, []), workers) for split in Splits._fields}
+    indexes = {name: index.build(files.get(name, []), workers, unread) for name in Splits._fields}
     check_one_level([shard for videos in indexes.values() for shard in videos.shards])
     for split in "train", "validate":
         if indexes[split]:
@@ -116,41 +122,58 @@ def seen_in(videos: Index, *earlier: Seen) -> Seen:
     return Seen(distinct, sorted({shard for seen in earlier for shard in seen.shards}))
 
 
-def without_seen(videos: Splits, seen: Seen, needed: bool = True) -> Splits:
-    return videos._replace(validate=videos.validate.keep(held_out(videos.validate, seen, needed)))
+def without_seen(videos: Splits, seen: Seen, own: bool, needed: bool = True) -> Splits:
+    """With the validation videos that may be scored. `own` says that no id is Google's."""
+    trained_on(videos.test, seen_in(videos.validate, seen), own)  # for its check of the ids
+    wanted = held_out(videos.validate, seen, own, needed)
+    return videos._replace(validate=videos.validate.keep(wanted))
 
 
-def held_out(videos: Index, seen: Seen, needed: bool = True) -> np.ndarray:
-    """Which videos may be scored: those with neither the id nor the features of one seen."""
-    known = np.isin([shard.first for shard in videos.shards], seen.shards)[videos.rows["shard"]]
-    for column in ("id", "features") if len(seen.videos) else ():
-        places = np.searchsorted(seen.videos, videos.rows[column])
-        known |= seen.videos.take(places, mode="clip") == videos.rows[column]
+def held_out(videos: Index, seen: Seen, own: bool, needed: bool = True) -> np.ndarray:
+    known = trained_on(videos, seen, own)
     if videos and known.all():
         cause = "every validation video has the id or the features of one that is trained on"
         if needed:
-            fix = "give held-out videos, each with an id of its own"
-            raise InputError(f"{videos.shards[0].path}: {cause}; {fix}")
+            raise InputError(f"{videos.shards[0].path}: {cause}; give held-out videos")
         say(f"{cause}, so there is no GAP")
     elif known.any():
         say(f"validate: leaving out {known.sum():,} videos that are trained on")
     return ~known
 
 
-def for_scoring(data: list[str], told: dict[str, list[str]]) -> tuple[Index, np.ndarray]:
-    """The validation videos and which are held out. Without any, all that have labels."""
+def trained_on(videos: Index, seen: Seen, own: bool) -> np.ndarray:
+    """Which videos were seen. Only Google's id can stand for both a video's frames and its mean."""
+    by_id, by_features = (among(videos.rows[key], seen.videos) for key in ("id", "features"))
+    clashes = np.flatnonzero(by_id & ~by_features)
+    shards, firsts = np.unique(videos.rows["shard"][clashes], return_index=True)
+    for shard, number in zip(shards, clashes[firsts], strict=True):
+        id = next(videos.read([number])).id
+        if own or not videos.shards[shard].release or not GOOGLES_ID.fullmatch(id):
+            raise InputError(
+                f"{videos.place(number)}: another video has its id, {id!r}, in another split or "
+                "in what the run was trained on; give each video its own, such as val/clip0"
+            )
+    by_shard = np.isin([shard.first for shard in videos.shards], seen.shards)
+    return by_id | by_features | by_shard[videos.rows["shard"]]
+
+
+def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered.searchsorted(values, "right") > ordered.searchsorted(values)
+
+
+def for_scoring(data: list[str], told: dict[str, list[str]]) -> tuple[Index, Seen]:
+    """The validation videos or, without any, all that have labels; and the training videos."""
     files = shards.assign(data, told, training=False)
     try:
         if not files["validate"]:
             if not told["train"]:
                 files = {"train": [], "test": files["train"] + files["test"]}
-            found = index.build(files["test"]).shards
+            found = index.build(files["test"], unread=True).shards
             files["validate"] = [shard.path for shard in found if shard.labelled]
-        seen = seen_in(index.build(files["train"]))
+        seen = seen_in(index.build(files["train"], unread=True))
     except InputError as error:
         fix = "To do without it, give only the shards to score against, with --validate"
         raise InputError(f"{error}. {fix}") from None
     if not files["validate"]:
         raise InputError(f"{data[0]}: no labels to score against; give validation shards")
-    videos = survey({"validate": files["validate"]}).validate
-    return videos, held_out(videos, seen)
+    return survey({"validate": files["validate"]}, unread=True).validate, seen

@@ -5,28 +5,31 @@ import gzip
 import itertools
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from plumbing.reading.classes import Vocabulary
-from yt8m import (
-    AGAIN,
-    CLASSES,
-    CONTROL,
-    LFS_POINTER,
-    LFS_START,
-    AnyPath,
-    InputError,
-)
+from yt8m import AGAIN, CLASSES, CONTROL, LFS_POINTER, LFS_START, MAX_CLASSES, AnyPath, InputError
 
 NAME_COLUMNS = ("label_id", "label_name"), ("Index", "Name"), ("index", "display_name")
+SEPARATORS, NUMBER = ",;\t|", re.compile(r"\s*\d{1,9}\s*")
+Row = tuple[int, str, str]  # its line, its key and its value
+
+
+class Layout(NamedTuple):
+    start: int  # lines before the first row
+    separator: str
+    header: list[str]
+    columns: list[int]  # of the key and the value
 
 
 def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
-    """The name of each class, from any of Google's layouts."""
+    """The name of each class."""
     names: dict[int, str] = {}
-    for line, label, name in read_table(path, *NAME_COLUMNS):
-        if not re.fullmatch(r"\s*\d{1,9}\s*", label) or int(label) in names:
+    for line, label, name in rows_of_names(path, vocabulary.size):
+        if not NUMBER.fullmatch(label) or int(label) in names:
             raise InputError(f"{path}, line {line}: {label!r} is not a new label number; fix it")
         names[int(label)] = " ".join(CONTROL.sub(" ", name).split())
     if not names:
@@ -44,45 +47,84 @@ def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
     return [names.get(label) or f"topic {label}" for label in range(vocabulary.size)]
 
 
-def read_table(path: AnyPath, *layouts: tuple[str, str]) -> Iterator[tuple[int, str, str]]:
-    """(line number, key, value) for each row of a CSV file whose header has a layout's names."""
+def rows_of_names(path: AnyPath, classes: int) -> Iterable[Row]:
+    """From one of Google's layouts, two columns of numbers and names, or a name on each line."""
+    with lines_of(path) as lines:
+        top = list(itertools.islice(lines, 20))
+        lines = itertools.chain(top, lines)
+        if layout := find_header(top, NAME_COLUMNS) or find_numbers(top):
+            return list(rows_of(path, lines, layout))
+        filled = itertools.islice((line for line in lines if line.strip()), MAX_CLASSES + 1)
+        names = [re.sub(r'^"(.*)"$', r"\1", line.strip()) for line in filled]
+    if len(names) != classes:
+        raise InputError(
+            f"{path}: {len(names):,} lines for {classes:,} classes; give one name on each line and "
+            "no header, or two columns: the number of a class, and its name"
+        )
+    return [(label + 1, str(label), name) for label, name in enumerate(names)]
+
+
+def read_table(path: AnyPath, columns: tuple[str, str]) -> Iterator[Row]:
+    with lines_of(path) as lines:
+        top = list(itertools.islice(lines, 20))
+        if not (layout := find_header(top, [columns])):
+            fix = f"begin the file with {','.join(columns)}"
+            raise InputError(f"{path}: no header in the first 20 lines; {fix}")
+        yield from rows_of(path, itertools.chain(top, lines), layout)
+
+
+@contextmanager
+def lines_of(path: AnyPath) -> Iterator[Iterator[str]]:
     suffix = Path(path).suffix.lower()
     if suffix == ".zip":
         raise InputError(f"{path}: this is a zip archive; unpack it")
     opener = gzip.open if suffix == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        lines = iter(lambda: file.readline(1 << 20), "")
         try:
-            start, separator, header, (key, value) = find_header(path, lines, layouts)
-            rows, line = csv.reader(lines, delimiter=separator, strict=True), start + 1
-            for row in rows:
-                while row and not row[-1].strip():
-                    row.pop()
-                if row and [cell.strip().lower() for cell in row] != header:  # joined files
-                    last = len(header) - 1  # Google's names hold unquoted commas: rejoin them
-                    row = [*row[:last], ",".join(row[last:]), *[""] * last]
-                    yield line, row[key], row[value]
-                line = start + rows.line_num + 1
+            if (first := file.readline(1 << 20)).encode().startswith(LFS_START):
+                raise InputError(f"{path}: {LFS_POINTER}")
+            yield itertools.chain([first], iter(lambda: file.readline(1 << 20), ""))
         except UnicodeDecodeError:
             raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
         except (gzip.BadGzipFile, EOFError, zlib.error):
             raise InputError(f"{path}: not a whole gzip file; {AGAIN}") from None
-        except csv.Error as error:
-            fix = "put a cell that has quotes inside quotes, and double its own"
-            raise InputError(f"{path}, line {line}: not valid CSV ({error}); {fix}") from None
 
 
-def find_header(
-    path: AnyPath, lines: Iterator[str], layouts: tuple[tuple[str, str], ...]
-) -> tuple[int, str, list[str], list[int]]:
-    """Read past any title. Returns the header's line, separator, names and the two columns."""
-    for number, line in enumerate(itertools.islice(lines, 20), 1):
-        if line.encode().startswith(LFS_START):
-            raise InputError(f"{path}: {LFS_POINTER}")
-        for separator, layout in itertools.product(",;\t|", layouts):
-            cells = line.rstrip(separator + " \r\n").split(separator)
-            header = [cell.strip(' "').lower() for cell in cells]
-            if all(name.lower() in header for name in layout):
-                return number, separator, header, [header.index(name.lower()) for name in layout]
-    wanted = " or ".join(",".join(layout) for layout in layouts)
-    raise InputError(f"{path}: no header in the first 20 lines; begin the file with {wanted}")
+def rows_of(path: AnyPath, lines: Iterator[str], layout: Layout) -> Iterator[Row]:
+    start, separator, header, (key, value) = layout
+    rows = csv.reader(itertools.islice(lines, start, None), delimiter=separator, strict=True)
+    line, last = start + 1, len(header) - 1
+    try:
+        for row in rows:
+            while row and not row[-1].strip():
+                row.pop()
+            if row and [cell.strip().lower() for cell in row] != header:  # joined files repeat it
+                row = [*row[:last], ",".join(row[last:]), *[""] * last]  # Google's unquoted commas
+                yield line, row[key], row[value]
+            line = start + rows.line_num + 1
+    except csv.Error as error:
+        fix = "put a cell that has quotes inside quotes, and double its own"
+        raise InputError(f"{path}, line {line}: not valid CSV ({error}); {fix}") from None
+
+
+def find_header(top: list[str], layouts: Iterable[tuple[str, str]]) -> Layout | None:
+    """A line with these columns' names. Any above it are a title."""
+    for (number, line), separator, names in itertools.product(enumerate(top), SEPARATORS, layouts):
+        header = cells_of(line, separator)
+        if all(name.lower() in header for name in names):
+            return Layout(number + 1, separator, header, [header.index(n.lower()) for n in names])
+    return None
+
+
+def find_numbers(top: list[str]) -> Layout | None:
+    """Two columns, one of which is a number on most lines. Any lines above those are a header."""
+    for separator, key in itertools.product(SEPARATORS, (0, 1)):
+        rows = {n: cells for n, line in enumerate(top) if any(cells := cells_of(line, separator))}
+        numbered = [n for n, cells in rows.items() if cells[1:] and NUMBER.fullmatch(cells[key])]
+        if len(numbered) >= len(rows) / 2 and min((len(rows[n]) for n in numbered), default=0) == 2:
+            return Layout(numbered[0], separator, ["", ""], [key, 1 - key])
+    return None
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    return [cell.strip(' "').lower() for cell in line.rstrip(separator + " \r\n").split(separator)]

@@ -15,7 +15,8 @@ from plumbing.running import checkpoints, flags, weights
 from plumbing.running.flags import Options
 from plumbing.running.job import in_order, prediction_loader
 from plumbing.running.machine import Machine, memory
-from yt8m import AnyPath, InputError, Video, check_range
+from plumbing.terminal import say
+from yt8m import AnyPath, InputError, Video, as_stored, check_range
 
 
 class Found(NamedTuple):
@@ -25,6 +26,7 @@ class Found(NamedTuple):
     probabilities: np.ndarray  # (N, classes)
     labels: np.ndarray  # (N, classes) bool
     descriptors: np.ndarray  # (N, width)
+    trained_on: np.ndarray  # (N,) bool: leave these out of a score
 
 
 def load_model(run: AnyPath) -> Model:
@@ -40,19 +42,24 @@ def predict_shards(
     average_crops: Callable[..., Tensor],
 ) -> Found:
     check_range("batch_size", batch_size, 1)
+    model = loaded(model)
     size, width = model.settings.classes, model.encoder.width
     options = replace(options, device=str(model.gain.device))
     with Machine(options, alone=True).working() as machine, weights.evaluating(model):
         videos = splits.one_split(paths, machine.workers)
         splits.check_readable([videos], model.settings)
-        classes.for_model(videos, size, getattr(model, "vocabulary", None), labelled)
+        vocabulary, seen = getattr(model, "vocabulary", None), getattr(model, "seen", splits.UNSEEN)
+        classes.for_model(videos, size, vocabulary, labelled)
         check_memory(len(videos), bytes_each=5 * size + 4 * width)
         found = Found(
             ids=[],
             probabilities=np.empty((len(videos), size), np.float32),
             labels=np.empty((len(videos), size), bool),
             descriptors=np.empty((len(videos), width), np.float32),
+            trained_on=splits.trained_on(videos, seen, own=not (vocabulary and vocabulary.release)),
         )
+        if count := found.trained_on.sum():
+            say(f"{count:,} of {len(videos):,} videos were trained on; `trained_on` marks them")
         dataset = data.Videos(videos, size, labelled=labelled)
         for batch in in_order(prediction_loader(dataset, batch_size, machine), machine):
             frames = send(batch.frames, machine.device)
@@ -74,11 +81,20 @@ def with_descriptors(model: Model, frames: Tensor, lengths: Tensor) -> Tensor:
 
 
 def predict_video(model: Model, video: Video, average_crops: Callable[..., Tensor]) -> np.ndarray:
-    if video.rgb.dtype.kind != video.audio.dtype.kind:
-        raise InputError(f"{video.id}: give rgb and audio both as bytes, or both as floats")
+    model = loaded(model)
+    try:
+        video = as_stored(video)
+    except ValueError as error:
+        raise InputError(f"{video.id}: {error}") from None
     frames = torch.from_numpy(np.hstack([video.rgb, video.audio]))[None].to(model.gain.device)
     with weights.evaluating(model):
         return average_crops(model, frames, torch.tensor([len(video.rgb)]))[0].numpy(force=True)
+
+
+def loaded(model: object) -> Model:
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"{model} is not a model; give train.load_model(RUN) for a run's folder")
+    return weights.unwrap(model)
 
 
 def check_memory(videos: int, bytes_each: int) -> None:

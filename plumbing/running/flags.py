@@ -31,7 +31,7 @@ class Options:
             raise InputError(f"there is no --device {self.device}; give cpu, cuda or cuda:N")
 
 
-def parse(argv: Iterable[object], recipe: type) -> argparse.Namespace:
+def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
     """The result's `given` has the settings that were set, and `told` the shards of each split."""
     parser = Parser(
         description="Train, validate, ensemble and submit on YouTube-8M (Zou et al., 2017).",
@@ -53,7 +53,7 @@ def parse(argv: Iterable[object], recipe: type) -> argparse.Namespace:
     for table in models.Settings, recipe:
         add_fields(parser.add_argument_group(table.__name__.lower()), table)
 
-    words = list(map(str, argv))
+    words = [str(word) for arg in argv for word in (arg if is_several(arg) else [arg])]
     args = parser.parse_args(words)
     args.words = words
     args.told = {"train": args.train, "validate": args.validate, "test": args.test}
@@ -82,6 +82,10 @@ def add_fields(group: Any, table: type) -> None:
         group.add_argument(
             "--" + field.name.replace("_", "-"), help=help.replace("%", "%%"), **kind
         )
+
+
+def is_several(arg: object) -> bool:
+    return isinstance(arg, Iterable) and not isinstance(arg, str)
 
 
 def path(text: str | os.PathLike[str]) -> Path:

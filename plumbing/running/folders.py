@@ -121,15 +121,42 @@ def writable(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
+def fresh(folder: Path, machine: Machine) -> Iterator[None]:
+    """Earlier results move aside together. If they all come out the same, the copies go."""
+    names = "validate.csv", "test.csv", "scores.json"
+    group = [
+        folder / name for name in (names if (folder / NAME).exists() else (*names, "settings.json"))
+    ]
+    earlier = move_aside(group) if machine.rank == 0 else {}
+    try:
+        yield
+    finally:
+        if all(new.exists() and same_bytes(new, old) for new, old in earlier.items()):
+            for old in earlier.values():
+                old.unlink()
+        else:
+            say(f"earlier results are now in {', '.join(map(str, earlier.values()))}")
+
+
+def same_bytes(one: Path, other: Path) -> bool:
+    return starts_with(one, other) and one.stat().st_size == other.stat().st_size
+
+
+def move_aside(paths: list[Path]) -> dict[Path, Path]:
+    """All under the first number that is free for each, as test.1.csv."""
+    numbered = ({p: p.with_suffix(f".{n}{p.suffix}") for p in paths} for n in itertools.count(1))
+    free = next(names for names in numbered if not any(map(Path.exists, names.values())))
+    return {path: path.rename(aside) for path, aside in free.items() if path.exists()}
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[IO[str]]:
     """A file that is there moves aside, as test.1.csv, unless the new one starts with it."""
     with replacing(path) as file:
         yield file
         file.flush()
         if path.exists() and not starts_with(Path(file.name), path):
-            names = (path.with_suffix(f".{n}{path.suffix}") for n in itertools.count(1))
-            aside = path.rename(next(name for name in names if not name.exists()))
-            say(f"{path} had other contents, which are now in {aside.name}")
+            say(f"{path} had other contents, which are now in {move_aside([path])[path].name}")
 
 
 def starts_with(new: Path, old: Path) -> bool:

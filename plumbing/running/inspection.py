@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from plumbing.reading import index, shards
-from plumbing.terminal import Meter, Parser, clean_exit, naming_the_file, printable, say
+from plumbing.terminal import Meter, Parser, clean_exit, naming_the_file, printable
 from yt8m import CLASSES, InputError
 
 
@@ -36,7 +36,7 @@ def inspect(files: list[shards.Found]) -> int:
         if level == "video-level":
             del total["frames"]
         amounts = ", ".join(f"{count:,} {what}" for what, count in total.items())
-        say(f"{split} ({level}, {origin}): {amounts}")
+        print(f"{split} ({level}, {origin}): {amounts}")
     for (_, message), *others in faults.values():
         print(printable(f"error: {message}"), file=sys.stderr)
         if others:
@@ -51,5 +51,5 @@ def main() -> None:
     with clean_exit():
         files = list(shards.find(parser.parse_args().paths).values())
         bad = inspect(files)
-        say(f"{len(files) - bad:,} of {len(files):,} shards are whole")
+        print(f"{len(files) - bad:,} of {len(files):,} shards are whole")
     sys.exit(bad > 0)

@@ -83,9 +83,11 @@ def training(args: Namespace, script: Script, videos: Splits, machine: Machine) 
     float32 = args.options.float32
     about = checkpoints.begin(settings, recipe, videos.train, vocabulary, parent, float32)
     about |= {"flags": [*given], "command": args.command, "code": code.digest_of(script.file)}
-    videos = splits.without_seen(videos, checkpoints.seen_by(about))
+    if parent and not (args.out and (args.out / NAME).exists()):  # a begun run keeps its shards
+        splits.trained_on(videos.train, checkpoints.seen_by(parent), own=False)  # checks the ids
+    videos = splits.without_seen(videos, checkpoints.seen_by(about), own=not vocabulary.release)
     mark = folders.Mark(checkpoints.digest_of_run(about), about["code"], IS_COMMAND.get())
-    with folders.taken(args.out, name, machine, mark) as folder:
+    with folders.taken(args.out, name, machine, mark) as folder, ExitStack() as end:
         saved, trained = {}, []
         if (folder / NAME).exists():
             saved = checkpoints.read(folder)
@@ -95,6 +97,7 @@ def training(args: Namespace, script: Script, videos: Splits, machine: Machine) 
             settings = model.settings
             recipe = script.recipe(**fields_of(script.recipe, about["recipe"]))
             trained = [weights.to_device(model, machine)] if saved["finished"] else []
+        end.enter_context(folders.fresh(folder, machine))
         run = Run(folder, about, saved, training_loader(videos, settings, recipe, machine), machine)
         announce(videos, folder, finished=bool(trained))
         try:
@@ -116,12 +119,13 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
         saved = checkpoints.read(run)
         model = weights.restore(saved)
         splits.check_readable(videos, model.settings)
-        videos = splits.without_seen(videos, checkpoints.seen_by(saved), needed=not videos.test)
+        vocabularies[run] = checkpoints.vocabulary_of(saved, videos.validate)
+        seen, own = checkpoints.seen_by(saved), not vocabularies[run].release
+        videos = splits.without_seen(videos, seen, own, needed=not videos.test)
         if not saved["finished"]:
             say(f"{run} has not finished training")
         ensemble.append(weights.to_device(model, machine))
         recipes.append(script.recipe(**fields_of(script.recipe, saved["recipe"])))
-        vocabularies[run] = checkpoints.vocabulary_of(saved, videos.validate)
     check_used(args.given, ensemble)
     vocabulary = classes.for_prediction(videos, args.given.get("classes"), vocabularies)
     names = tables.read_names(args.names, vocabulary) if args.names else []
@@ -130,7 +134,7 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
 
     if args.out and (args.out / NAME).exists():
         raise InputError(f"{args.out} holds a run, and its own scores; use another --out")
-    with folders.taken(args.out, "predict", machine) as folder:
+    with folders.taken(args.out, "predict", machine) as folder, folders.fresh(folder, machine):
         if machine.rank == 0:
             folders.write_json(folder / "settings.json", {"command": args.command})
         yield Job(videos, settings, recipe, machine, folder, ensemble, names)

@@ -11,9 +11,9 @@ from gap import FORMULA, SUBMISSION, SUMMARY, TOP, Predictions, average_precisio
 from plumbing.reading import classes, splits
 from plumbing.reading.index import Index, fingerprint
 from plumbing.reading.tables import read_table
-from plumbing.running.flags import PATHS
-from plumbing.terminal import Parser, clean_exit, say
-from yt8m import MAX_CLASSES, AnyPath, InputError, check_range
+from plumbing.running.flags import PATHS, path
+from plumbing.terminal import Parser, clean_exit
+from yt8m import CLASSES, MAX_CLASSES, AnyPath, InputError, check_range
 
 Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
 Row = tuple[list[int], list[float], list[int]]  # those, and its true labels
@@ -23,7 +23,7 @@ REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{
 def main(argv: list[str] | None) -> None:
     parser = Parser(description="Score a Kaggle submission against its shards.")
     add = parser.add_argument
-    add("file", metavar="FILE.csv")
+    add("file", type=path, metavar="FILE.csv")
     add("--data", **PATHS, help="labelled shards, whose names give their splits")
     add("--validate", **PATHS, help="shards to score against, whatever their names")
     add("--train", **PATHS, help="shards whose videos are left out")
@@ -34,9 +34,11 @@ def main(argv: list[str] | None) -> None:
             parser.error("give labelled shards, with --data PATH")
         check_range("--classes", args.classes, 1, MAX_CLASSES)
         told = {"train": args.train, "validate": args.validate}
-        videos, held_out = splits.for_scoring(args.data, told)
+        videos, seen = splits.for_scoring(args.data, told)
         size = classes.for_reading(videos, args.classes, otherwise=MAX_CLASSES)
-        score(args.file, videos, held_out, size)
+        score(
+            args.file, videos, splits.held_out(videos, seen, own=size not in CLASSES.values()), size
+        )
 
 
 def score(path: AnyPath, videos: Index, waiting: np.ndarray, classes: int) -> None:
@@ -49,12 +51,12 @@ def score(path: AnyPath, videos: Index, waiting: np.ndarray, classes: int) -> No
             yield [], [], videos.labels_of(number)
 
     predictions, missing = join(judge(rows())), int(waiting.sum())
-    say(SUMMARY.format(**predictions.report()))
-    say(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
+    print(SUMMARY.format(**predictions.report()))
+    print(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
     if 0 < missing < len(predictions.counts):
         positives = predictions.counts[:-missing].sum()
         alone = average_precision(predictions.scores, predictions.hits, positives)
-        say(f"the videos in the file alone score {alone:.5f}")
+        print(f"the videos in the file alone score {alone:.5f}")
 
 
 def judge(rows: Iterator[Row]) -> Iterator[Predictions]:

@@ -31,7 +31,8 @@ def restore(saved: Saved) -> models.Model:
         raise InputError(f"{saved['path']}: no longer fits the model ({error}); {fix}") from None
     if saved["probe"] and not same_outputs(saved["probe"], probe(model)):
         raise InputError(f"{saved['path']}: its model now computes something else; {fix}")
-    vars(model)["vocabulary"] = checkpoints.vocabulary_of(saved)  # for `predict_shards`
+    # For `predict_shards`:
+    vars(model).update(vocabulary=checkpoints.vocabulary_of(saved), seen=checkpoints.seen_by(saved))
     return model
 
 
