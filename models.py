@@ -16,17 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from yt8m import (
-    AUDIO,
-    LIKE_BYTES,
-    LOWEST,
-    MAX_CLASSES,
-    RGB,
-    STEP,
-    InputError,
-    check_range,
-    like_bytes,
-)
+import yt8m
+from yt8m import AUDIO, LOWEST, MAX_CLASSES, RGB, STEP, InputError
 
 BILSTM = {"crop": True, "bidirectional": True}
 MODELS: dict[str, dict[str, Any]] = {  # each says how it differs from the prototype
@@ -114,7 +105,7 @@ class Model(nn.Module):
         descriptors = self.describe(frames, lengths)
         if self.training:
             return self.head(descriptors).float()
-        with torch.autocast("cuda" if frames.is_cuda else "cpu", enabled=False):
+        with in_float32(frames):
             return self.head(descriptors.to(self.gain.dtype))  # 16-bit scores would tie in GAP
 
     def describe(self, frames: Tensor, lengths: Tensor) -> Tensor:
@@ -191,9 +182,9 @@ def mean_frame(frames: Tensor, lengths: Tensor) -> Tensor:
     """(B, 1152): the mean of each video's real frames."""
     if frames.shape[1] == 1:  # video-level shards hold the mean already
         return dequantize(frames[:, 0])
-    videos = zip(frames, lengths.tolist(), strict=True)
-    means = torch.stack([video[:T].float().mean(0) for video, T in videos])
-    return means if frames.is_floating_point() else dequantize_means(means, frames, lengths)
+    real = torch.arange(frames.shape[1]) < lengths[:, None]  # (B, T), False for padding
+    weights = send(real / lengths[:, None], frames.device)  # 1 / length, or 0
+    return weighted_sum(frames, weights)
 
 
 class MLP(nn.Sequential):
@@ -390,8 +381,8 @@ def check_not_bytes(frames: Tensor, model: Model) -> None:
     """Floats are taken as dequantised. A GPU is asked once for each model, since we must wait."""
     if not frames.is_floating_point() or frames.is_meta or model in CHECKED_ON_GPU:
         return
-    if like_bytes(frames[0, 0].detach().float()):
-        raise InputError(f"{LIKE_BYTES} (models.dequantize)")
+    if yt8m.like_bytes(frames[0, 0].detach().float()):
+        raise InputError(f"{yt8m.LIKE_BYTES} (models.dequantize)")
     if frames.is_cuda:
         CHECKED_ON_GPU.add(model)
 
@@ -405,7 +396,7 @@ def check_values(table: type, values: dict[str, Any]) -> None:
         known = get_args(declared.type) if get_origin(declared.type) is Literal else ()
         if known and value not in known:
             raise InputError(f"there is no {flag} {value}; choose from {known}")
-        check_range(flag, value, *declared.metadata.get("range", (-math.inf,)))
+        yt8m.check_range(flag, value, *declared.metadata.get("range", (-math.inf,)))
 
 
 def fields_of(table: type, values: dict[str, Any]) -> dict[str, Any]:
@@ -468,15 +459,24 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def dequantize_means(means: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
-    """`dequantize` is linear, so it can wait until the bytes have been averaged."""
-    real = torch.arange(frames.shape[1]) < lengths[:, None]  # (B, T), False for padding
-    weights = send(real / lengths[:, None], frames.device)
-    features = means * STEP
+def in_float32(x: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
+def weighted_sum(frames: Tensor, weights: Tensor) -> Tensor:
+    """Σ over t of weights[b, t] · dequantize(frames)[b, t]. That is linear, so it can come last."""
+    # A CPU is fastest on as many videos as fit in its cache. A GPU pays for each operation.
+    n = len(frames) if frames.is_cuda else math.ceil(1200 / frames.shape[1])
+    chunks = zip(weights[:, None].split(n), frames.split(n), strict=True)
+    with in_float32(frames):
+        sums = torch.cat([w @ x.float() for w, x in chunks])[:, 0]
+    if frames.is_floating_point():
+        return sums
+    sums *= STEP
     for part in COLUMNS["visual"], COLUMNS["audio"]:
         present = frames[..., part].amax(-1) > 0
-        features[:, part] += LOWEST * (weights * present).sum(1, keepdim=True)
-    return features
+        sums[:, part] += LOWEST * (weights * present).sum(1, keepdim=True)
+    return sums
 
 
 class Recurrence:

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -93,7 +94,7 @@ def train(job: Job) -> nn.Module:
     optimizer = adam(model, recipe)
     schedule = LambdaLR(optimizer, lambda step: learning_rate(recipe, *job.at(step)) / recipe.lr)
     dtype = job.machine.precision(model)  # 16 bits, where that is faster
-    scaler = GradScaler(device.type, enabled=dtype == torch.float16)
+    scaler = GradScaler(device.type, init_scale=1024, enabled=dtype == torch.float16)
 
     # Whatever has a state_dict goes here. It is saved as we go, and restored if the run continues.
     with job.keeping(model, optimizer, schedule, scaler) as run:
@@ -215,17 +216,18 @@ def average_crops(
     measure: Callable[[models.Model, Tensor, Tensor], Tensor] = probabilities_of,
 ) -> Tensor:
     """(B, classes): the mean over the first `crops`. All together cover each frame once."""
-    T, stride = frames.shape[1], model.settings.crop_stride
+    (B, T, _), stride = frames.shape, model.settings.crop_stride
+    if stride == 1:
+        return measure(model, frames, lengths)
     count = min(crops or stride, stride, T)
-    real = torch.arange(T) < lengths[:, None]  # (B, T), False for padding
-    terms = []
-    for crop in data.random_crops(T, draw=0, stride=stride, count=count):  # from frame 0, 1, 2, ...
-        kept = real[:, crop].sum(1)  # (B,) the crop's lengths
-        # Each crop counts for 1 / count. But a video of two frames has two crops, of a half each.
-        share = (kept > 0) / lengths.clamp(max=count)
-        measured = measure(model, frames[:, crop], kept.clamp(min=1))
-        terms.append(send(share[:, None], frames.device) * measured)
-    return torch.stack(terms).sum(0)
+    places = [torch.arange(T)[crop] for crop in data.random_crops(T, 0, stride, count)]
+    kept = torch.stack([(at < lengths[:, None]).sum(1) for at in places], 1)  # (B, count) lengths
+    at = send(pad_sequence(places, batch_first=True).flatten(), frames.device)
+    cropped = frames.index_select(1, at).view(B * count, -1, frames.shape[2])  # one batch of all
+    measured = measure(model, cropped, kept.flatten().clamp(min=1)).view(B, count, -1)
+    # Each crop counts for 1 / count. But a video of two frames has two crops, of a half each.
+    shares = (kept > 0) / (kept > 0).sum(1, keepdim=True)
+    return (send(shares[..., None], frames.device) * measured).sum(1)
 
 
 # 4. Our defaults. With 1024 units and five million videos, they are nearly the authors'.

@@ -27,6 +27,7 @@ from experiments.race import Contender, race
 from experiments.trials import print_row
 from plumbing.reading import shards
 
+ON_CPU = not torch.cuda.is_available()  # a GPU has room for one contender at a time
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 RATES = "| task | implementation | videos/s | range | ratio |\n|---|---|--:|--:|--:|"
 TIMES = "| command | seconds | peak MB | GAP |\n|---|--:|--:|--:|"
@@ -103,8 +104,8 @@ def step(args: argparse.Namespace, scratch: Path) -> None:
         Contender("averaging the frames itself", "contenders.mlp_steps", {"on_means": False}),
     ]
     print(RATES)
-    race(f"BiLSTM, 2 × {args.hidden}", lstms, 2, files=files, hidden=args.hidden)
-    race("a step of `mlp`", mlps, 5, files=files)
+    race(f"BiLSTM, 2 × {args.hidden}", lstms, 2, ON_CPU, files=files, hidden=args.hidden)
+    race("a step of `mlp`", mlps, 5, ON_CPU, files=files)
 
 
 def score(_args: argparse.Namespace, _scratch: Path) -> None:
@@ -115,19 +116,12 @@ def score(_args: argparse.Namespace, _scratch: Path) -> None:
 
 
 def job(args: argparse.Namespace, scratch: Path) -> None:
-    count, epochs = (48, 8) if torch.cuda.is_available() else (2, 1)
-    files = frame_shards(args, scratch, count)
+    count, epochs = (2, 1) if ON_CPU else (48, 8)
+    shared = {"files": frame_shards(args, scratch, count), "hidden": args.hidden, "epochs": epochs}
     ours = Contender("our `train.py`", "contenders.our_job")
     plain = Contender("`tfrecord` + packed `nn.LSTM`", "contenders.plain_job")
     print(RATES)
-    race(
-        f"training, 2 × {args.hidden}",
-        [ours, plain],
-        1,
-        files=files,
-        hidden=args.hidden,
-        epochs=epochs,
-    )
+    race(f"training, 2 × {args.hidden}", [ours, plain], 1, ON_CPU, **shared)
 
 
 def command(title: str, *argv: object) -> None:

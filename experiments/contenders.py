@@ -93,16 +93,17 @@ class PackageShards(IterableDataset[Any]):
         return torch.from_numpy(np.hstack([rgb, audio])), about["labels"]
 
 
+def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
+    frames, labels = [clip[0] for clip in clips], np.zeros((len(clips), CLASSES), bool)
+    for row, clip in enumerate(clips):
+        labels[row, clip[1]] = True
+    padded = nn.utils.rnn.pad_sequence(frames, batch_first=True)
+    return padded, torch.tensor([len(f) for f in frames]), torch.from_numpy(labels)
+
+
 def package_batches(
     files: list[str], workers: int, stride: int = 5, pin_memory: bool = False
 ) -> Any:
-    def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
-        frames, labels = [clip[0] for clip in clips], np.zeros((len(clips), CLASSES), bool)
-        for row, clip in enumerate(clips):
-            labels[row, clip[1]] = True
-        padded = nn.utils.rnn.pad_sequence(frames, batch_first=True)
-        return padded, torch.tensor([len(f) for f in frames]), torch.from_numpy(labels)
-
     return DataLoader(
         PackageShards(files, stride),
         BATCH,

@@ -8,11 +8,11 @@ import importlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from subprocess import PIPE, Popen
 from typing import Any, NamedTuple
 
 Round = Callable[[], int]  # does some work, and returns the number of videos
@@ -26,43 +26,45 @@ class Contender(NamedTuple):
 
 
 def race(
-    work: str, contenders: list[Contender], rounds: int, cores: int = 0, **shared: Any
+    work: str, contenders: list[Contender], rounds: int, in_turns: bool = True, **shared: Any
 ) -> None:
-    """Print a row for each. The first is the one that the others are compared with."""
-    rates: list[list[float]] = [[] for _ in contenders]
-    with ExitStack() as stack:
-        processes = []
-        for contender in contenders:
-            order = json.dumps([contender.function, shared | contender.options, cores])
-            process = subprocess.Popen(
-                [sys.executable, "-m", "experiments.race"],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | contender.environment,
-            )
-            processes.append(stack.enter_context(process))
-            ask(process, order)
-        for _ in range(1 + rounds):  # the first warms up
-            for process, its_rates in zip(processes, rates, strict=True):
-                its_rates.append(float(ask(process, "go")))
-    ours = statistics.median(rates[0][1:])
-    for contender, (_, *timed) in zip(contenders, rates, strict=True):
+    """Print a row for each. The first is the one that the others are compared with.
+
+    Turns even out a noisy machine, but need memory for all the contenders at once.
+    """
+    heats = [contenders] if in_turns else [[contender] for contender in contenders]
+    rates = [each for heat in heats for each in time_heat(heat, rounds, shared)]
+    ours = statistics.median(rates[0])
+    for contender, timed in zip(contenders, rates, strict=True):
         rate, style = statistics.median(timed), ",.1f" if max(timed) < 200 else ",.0f"
         cells = f"{rate:{style}} | {min(timed):{style}} to {max(timed):{style}} | {ours / rate:.2f}"
         print(f"| {work} | {contender.title} | {cells} |", flush=True)
         work = ""
 
 
-def ask(process: subprocess.Popen[bytes], line: str) -> bytes:
+def time_heat(
+    contenders: list[Contender], rounds: int, shared: dict[str, Any]
+) -> list[list[float]]:
+    with ExitStack() as stack:
+        processes = []
+        for contender in contenders:
+            argv, environment = [sys.executable, "-m", __name__], os.environ | contender.environment
+            process = Popen(argv, bufsize=0, stdin=PIPE, stdout=PIPE, env=environment)
+            processes.append(stack.enter_context(process))
+            ask(process, json.dumps([contender.function, shared | contender.options]))
+        turns = [[float(ask(p, "go")) for p in processes] for _ in range(1 + rounds)]
+    return [list(rates) for rates in zip(*turns[1:], strict=True)]  # the first turn warms up
+
+
+def ask(process: Popen[bytes], line: str) -> bytes:
     assert process.stdin and process.stdout
     process.stdin.write(f"{line}\n".encode())
     return process.stdout.readline()
 
 
 def compete() -> None:
-    function, options, cores = json.loads(input())
-    if cores:
+    function, options = json.loads(input())
+    if cores := options.pop("cores", 0):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     answers, sys.stdout = sys.stdout, sys.stderr
     module, name = function.split(".")

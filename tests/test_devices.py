@@ -2,6 +2,7 @@
 
 import copy
 import math
+import multiprocessing
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ import data
 import gap
 import models
 import train
-from plumbing.running import machine
+from plumbing.running import checkpoints, machine, opening
 from plumbing.running.flags import Options
 from test_yt8m import VARIANTS, random_batch
-from tests.helpers import TINY, refused, report, rows
+from tests.helpers import TINY, command, interrupt, refused, report, rows, shard, video
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -79,13 +80,97 @@ def test_mixed_precision_learns_as_float32_does(device):
 
 @pytest.fixture
 def float16(monkeypatch):
-    monkeypatch.setattr(machine, "fast_precision", lambda device: torch.float16)
+    monkeypatch.setattr(machine, "fast_precision", lambda *_: torch.float16)
 
 
 def test_float16_trains_with_the_cpus_scaler(toy, trained, float16):
     losses = [float(row["loss"]) for row in rows(train.fit("--data", toy, *TINY) / "log.csv")]
     assert losses[0] == pytest.approx(float(rows(trained / "log.csv")[0]["loss"]), 0.01)
     assert sum(losses[10:]) < sum(losses[:10])
+
+
+@pytest.mark.parametrize("flags", ["", "--authors", "--model mlp --classes 4716"])
+def test_a_run_of_one_step_learns_in_float16(float16, flags):
+    shard("a", video())
+    run = train.fit("--data", "a", "--classes", 2, "--hidden", 4, "--epochs", 1, *flags.split())
+    assert checkpoints.read(run)["kept"]["AdamW"]["state"]["head.bias"]["step"] == 1
+
+
+@pytest.mark.parametrize(
+    "name, native, dtype",
+    [
+        ("attention", True, torch.float16),
+        ("layernorm", True, torch.bfloat16),
+        ("mlp", True, torch.bfloat16),
+        ("layernorm", False, torch.float32),
+    ],
+)
+def test_only_cudnn_gets_float16(monkeypatch, name, native, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
+    assert machine.fast_precision(torch.device("cuda"), models.build(name, 2, hidden=2)) == dtype
+
+
+@pytest.fixture
+def a_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+def test_a_card_with_an_old_driver(a_card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "README's table" in refused("--demo", "--device", "cuda")
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_python_calls_start_workers_unasked_only_by_forking(a_card, monkeypatch, method):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
+    assert bool(machine.Machine(Options()).workers) == (method == "fork")
+    with opening.as_command():
+        assert machine.Machine(Options()).workers
+
+
+def test_float32_is_float32_whatever_the_caller_has_set(monkeypatch):
+    switches = torch.backends.cudnn.rnn, torch.backends.cuda.matmul
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    with machine.Machine(Options(float32=True)).working():
+        assert {switch.fp32_precision for switch in switches} == {"ieee"}
+    assert {switch.fp32_precision for switch in switches} == {"tf32"}
+    monkeypatch.undo()
+    assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
+@cuda
+@pytest.mark.parametrize("flags", ["", "--model prototype --layer-norm --authors"])
+def test_cuda_continues_exactly_and_saves_for_any_machine(toy, flags):
+    argv = "--data", toy, *TINY, "--device", "cuda", *flags.split()
+    interrupt(command, *argv, "--out", "run")
+    command(*argv, "--out", "run")
+    assert report("run")["gap"] == pytest.approx(report(train.fit(*argv))["gap"], 0.02)
+    places = set()
+    torch.load("run/checkpoint.pt", lambda storage, place: places.add(place) or storage)
+    assert places == {"cpu"}
+
+
+@pytest.mark.parametrize("name", ["mlp", "attention"])
+@cuda
+def test_cuda_launches_no_more_for_more_videos_or_crops(name):
+    def operations(videos, crops):
+        frames, lengths = random_batch([20] * videos)
+        with Counting() as counted:
+            train.average_crops(model, frames.cuda(), lengths, crops)
+        return counted.calls
+
+    model = models.build(name, classes=6, hidden=8).cuda().eval()
+    assert operations(2, 2) == operations(99, 5)
+
+
+class Counting(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.calls += isinstance(result, torch.Tensor) and result.is_cuda
+        return result
 
 
 @pytest.mark.parametrize("epochs", [1, 50])  # too short for the scale to collapse, and not

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import multiprocessing
 import os
 import random
 import signal
@@ -10,19 +11,22 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import models
 from plumbing.reading.workers import STOP_SIGNALS
 from plumbing.running.flags import Options
 from plumbing.terminal import naming_the_file, say
 from yt8m import InputError
 
+IS_COMMAND = ContextVar("is_command", default=False)  # else we know nothing of our caller
 Value = TypeVar("Value")
 OUT_OF_MEMORY = (
     "out of memory; lower --batch-size or --hidden. "
@@ -51,15 +55,22 @@ class Machine:
             raise InputError(f"--device {name} would put all processes on one GPU; leave it out")
         self.device = torch.device(name)
         self.cuda = self.device.type == "cuda"
-        if self.cuda and self.device.index >= torch.cuda.device_count():
-            raise InputError(f"PyTorch sees no GPU {self.device}; use --device cpu")
+        gpus = torch.cuda.device_count() if self.cuda and torch.cuda.is_available() else 0
+        if self.cuda and self.device.index >= gpus:
+            fix = "choose a build for your card and driver from the README's table"
+            raise InputError(f"PyTorch can use no GPU {self.device}; {fix}, or use --device cpu")
+        # A CPU's cores are better spent on the model. And a worker that is not forked runs the
+        # caller's script again, which may have no `__main__` guard.
+        method = (
+            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+        )
         spare = max(1, min(8, usable_cores() // neighbours - 1))
-        unasked = spare if self.cuda else 0  # a CPU's cores are better spent on the model
+        unasked = spare if self.cuda and (IS_COMMAND.get() or method == "fork") else 0
         self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
     def precision(self, model: nn.Module) -> torch.dtype:
-        return torch.float32 if self.options.float32 else fast_precision(self.device)
+        return torch.float32 if self.options.float32 else fast_precision(self.device, model)
 
     def autocast(self, model: nn.Module) -> torch.autocast:
         dtype = self.precision(model)
@@ -80,9 +91,10 @@ class Machine:
         with ExitStack() as stack:
             if self.cuda:
                 stack.enter_context(torch.cuda.device(self.device))
-                cudnn = torch.backends.cudnn
-                stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-                cudnn.allow_tf32 = False  # where we ask for float32, we mean it
+            backends: Any = torch.backends
+            for switch in backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul:
+                stack.callback(set_precision, switch, switch.fp32_precision)
+                switch.fp32_precision = "ieee"  # where we ask for float32, we mean it
             stack.enter_context(torch.random.fork_rng([self.device.index] if self.cuda else []))
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(random.setstate, random.getstate())
@@ -213,12 +225,24 @@ def place_among_processes() -> tuple[int, int, int, int]:
     )
 
 
-def fast_precision(device: torch.device) -> torch.dtype:
+def set_precision(switch: Any, precision: str) -> None:
+    """Where it can, let the switch follow PyTorch's general one again."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
+
+
+def fast_precision(device: torch.device, model: nn.Module) -> torch.dtype:
     if device.type == "cuda":
-        return torch.float16  # autocast gives cuDNN's LSTM float16, whatever is asked
+        layers = list(model.modules())
+        idle = [m.stock for m in layers if isinstance(m, models.LSTM) and m.layer_norm]
+        if any(isinstance(m, nn.RNNBase) and m not in idle for m in layers):
+            return torch.float16  # autocast gives cuDNN's LSTM float16, whatever is asked
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32  # these cannot overflow
     # Emulated, bfloat16 is slower than float32. PyTorch can tell from 2.11 on.
-    native = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
-    return torch.bfloat16 if native and device.type == "cpu" else torch.float32
+    avx = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if avx and device.type == "cpu" else torch.float32
 
 
 def usable_cores() -> int:

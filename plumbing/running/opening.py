@@ -5,7 +5,6 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +18,10 @@ from plumbing.reading.splits import Splits
 from plumbing.running import checkpoints, code, flags, folders, weights
 from plumbing.running.checkpoints import NAME, Saved
 from plumbing.running.job import Job
-from plumbing.running.machine import Machine
+from plumbing.running.machine import IS_COMMAND, Machine
 from plumbing.running.runs import Run
 from plumbing.terminal import clean_exit, say
 from yt8m import InputError
-
-IS_COMMAND = ContextVar("is_command", default=False)  # else a caller may have changed anything
 
 
 class Script(NamedTuple):

@@ -86,7 +86,7 @@ def check_agreement(saved: list[Tensor], model: models.Model) -> None:
 def probe(model: models.Model) -> list[Tensor]:
     """The descriptors and logits of the made-up videos, in float32."""
     frames = FRAMES.to(model.gain.device)
-    with evaluating(model), torch.autocast(frames.device.type, enabled=False):
+    with evaluating(model), models.in_float32(frames):
         return [model.describe(frames, LENGTHS).cpu(), model(frames, LENGTHS).cpu()]
 
 
