@@ -2,10 +2,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: demo test lint gpu timings
+.PHONY: audioset demo test lint gpu timings
 
 demo: .venv/ready
 	$(BIN)/python train.py --demo
+
+# ARCHIVE=PATH reads a features.tar.gz that you have, in place of Google's.
+audioset: .venv/ready
+	$(BIN)/python -m plumbing.audioset $(if $(ARCHIVE),"$(ARCHIVE)")
 
 test: .venv/ready
 	$(BIN)/python -m pytest -q

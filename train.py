@@ -14,6 +14,9 @@ from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import plumbing  # noqa: F401  before PyTorch, whose threads it sets up
+
+# isort: split
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -5,7 +5,6 @@ python -m experiments.baselines kong --data audioset    decision-level attention
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,10 @@ import data
 import gap
 import models
 import train
+import yt8m
 from experiments.trials import folds_of
+from plumbing.reading import splits
+from plumbing.reading.index import Index
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
@@ -49,10 +51,10 @@ class DecisionAttention(nn.Module):
         return (weights * self.votes(hidden).float().sigmoid()).sum(1).logit(eps=1e-7)
 
 
-def load(files: list[Path]) -> tuple[Tensor, Tensor]:
+def load(videos: Index, classes: int) -> tuple[Tensor, Tensor]:
     """All the frames and labels, without the picture if there is none."""
-    (batch,) = data.loader(files, batch_size=10**9, crop=False, seed=0)
-    columns = models.COLUMNS["both" if batch.frames[..., 0].any() else "audio"]
+    batch = data.Videos(videos, classes).batch(data.plan_in_order(videos))
+    columns = models.COLUMNS[videos.inputs()]
     return models.dequantize(batch.frames)[..., columns].contiguous(), batch.labels
 
 
@@ -71,7 +73,10 @@ def main() -> None:
     machine = Machine(Options(device="cpu", float32=args.float32))
     network, lr, falling, batch_size, epochs = RECIPES[args.recipe]
     (fold,) = folds_of(args.data)
-    frames, labels = load(fold.train)
+    videos = splits.survey(fold._asdict())
+    videos = splits.without_seen(videos, splits.seen_in(videos.train), own=False)
+    classes = yt8m.CLASSES[videos.train.shards[0].release]
+    frames, labels = load(videos.train, classes)
     torch.manual_seed(0)
     model = network(frames.shape[2], labels.shape[1])
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
@@ -84,7 +89,7 @@ def main() -> None:
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             optimizer.zero_grad()
-    frames, labels = load(fold.validate)
+    frames, labels = load(videos.validate, classes)
     with torch.no_grad():
         logits = torch.cat([model.eval()(part) for part in frames.split(batch_size)])
     print(f"GAP {gap.gap(logits, labels):.5f}")

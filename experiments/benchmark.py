@@ -28,6 +28,7 @@ from experiments.trials import print_row
 from plumbing.reading import shards
 
 ON_CPU = not torch.cuda.is_available()  # a GPU has room for one contender at a time
+SCALES = 1200, 12_000  # shards
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 RATES = "| task | implementation | videos/s | range | ratio |\n|---|---|--:|--:|--:|"
 TIMES = "| command | seconds | peak MB | GAP |\n|---|--:|--:|--:|"
@@ -62,30 +63,13 @@ def read(args: argparse.Namespace, scratch: Path) -> None:
     files = frame_shards(args, scratch, 20)
     ours = Contender("our loader", "contenders.our_reader")
     package = Contender("the `tfrecord` package", "contenders.package_reader")
-    tf_data = (
-        [Contender("`tf.data`", "tf_data.reader")] if importlib.util.find_spec("tensorflow") else []
-    )
+    tf_data = Contender("`tf.data`", "tf_data.reader")
+    peers = [tf_data, package] if importlib.util.find_spec("tensorflow") else [package]
     indexing = Contender("building our index", "contenders.our_index")
     print(RATES)
-    race("cropped, one core", [ours, *tf_data, package, indexing], 5, cores=1, files=files)
-    race("the same, cold cache", [ours, package, indexing], 3, cores=1, files=files, cold=True)
-    one = indexing._replace(title="no workers", options={"workers": 0})
-    race(
-        "the index",
-        [indexing._replace(title="two workers", options={"workers": 2}), one],
-        3,
-        files=files,
-    )
+    race("cropped, one core", [ours, *peers, indexing], 5, cores=1, files=files)
     for kind, stride in ("cropped", 5), ("whole", 1):
-        for workers in 1, 2:
-            race(
-                f"{kind}, `--workers {workers}`",
-                [ours, package],
-                2,
-                files=files,
-                workers=workers,
-                stride=stride,
-            )
+        race(f"{kind}, `--workers 2`", [ours, package], 2, files=files, workers=2, stride=stride)
 
 
 def step(args: argparse.Namespace, scratch: Path) -> None:
@@ -96,7 +80,6 @@ def step(args: argparse.Namespace, scratch: Path) -> None:
         packed,
         packed._replace(title="packed, keeping freed memory", environment=RAISED),
         packed._replace(title="padded `nn.LSTM` (reads the padding)", options={"packed": False}),
-        Contender("our matrix products alone", "contenders.matrix_products"),
         Contender("our `layernorm`", "contenders.our_passes", {"name": "layernorm"}),
     ]
     mlps = [
@@ -133,9 +116,7 @@ def command(title: str, *argv: object) -> None:
     if status:
         sys.exit(f"{title} failed")
     seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss >> 10
-    print_row(
-        title, f"{seconds:.1f}", f"{megabytes:,}", f"{float(scores[-1]):.3f}" if scores else ""
-    )
+    print_row(title, f"{seconds:.1f}", f"{megabytes:,}", "".join(scores[-1:]))
 
 
 def result(args: argparse.Namespace, scratch: Path) -> None:
@@ -170,7 +151,7 @@ def scale(_args: argparse.Namespace, scratch: Path) -> None:
     pairs = " ".join(f"{n} {p:.9g}" for n, p in enumerate(np.random.default_rng(0).random(20)))
     print(TIMES)
     command("`train.py --help`", "-m", "train", "--help")
-    for count in 1200, 12_000:
+    for count in SCALES:
         folder, file = scratch / str(count), scratch / "submission.csv"
         write_copies(folder, videos, count)
         rows = (f"{id},{pairs}\n" for id in itertools.islice(ids(), 60 * count))
@@ -196,9 +177,7 @@ SECTIONS = {f.__name__: f for f in (read, step, score, job, result, paper, scale
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=SECTIONS, default=["read", "step", "score", "result", "scale"]
-    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--data", nargs="+", help="frame-level 2018 shards; default: synthetic")
     parser.add_argument("--means", help="real video-level shards, for `result`")
     parser.add_argument("--audioset", help="AudioSet's folder, for `result` and `paper`")

@@ -5,7 +5,6 @@ import os
 import random
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,41 +34,31 @@ def our_machine() -> Machine:
 
 def scaler_for(model: nn.Module, machine: Machine) -> torch.amp.GradScaler:
     enabled = machine.precision(model) == torch.float16
-    return torch.amp.GradScaler(machine.device.type, enabled=enabled)
+    return torch.amp.GradScaler(machine.device.type, init_scale=1024, enabled=enabled)
 
 
 # Shards to shuffled, padded batches of bytes.
 
 
-def our_reader(files: list[str], workers: int = 0, stride: int = 5, cold: bool = False) -> Round:
+def our_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:
     """As in training: the index is made once, and the workers live on."""
     videos = index.build(list(map(Path, files)))
     loader = data.Loader(data.Videos(videos, CLASSES, stride), BATCH, workers)
 
     def epoch() -> int:
-        evict(files if cold else [])
         plan = data.plan_epoch(videos, seed=random.getrandbits(31), epoch=0)
         return sum(count for count, _ in loader.read(plan))
 
     return epoch
 
 
-def our_index(files: list[str], workers: int = 0, cold: bool = False) -> Round:
+def our_index(files: list[str]) -> Round:
     def build() -> int:
-        evict(files if cold else [])
         with tempfile.TemporaryDirectory() as empty:
             os.environ["XDG_CACHE_HOME"] = empty
-            return len(index.build(list(map(Path, files)), workers))
+            return len(index.build(list(map(Path, files))))
 
     return build
-
-
-def evict(files: list[str]) -> None:
-    """Drop files from the page cache."""
-    for name in files:
-        with open(name, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class PackageShards(IterableDataset[Any]):
@@ -104,26 +93,14 @@ def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
 def package_batches(
     files: list[str], workers: int, stride: int = 5, pin_memory: bool = False
 ) -> Any:
-    return DataLoader(
-        PackageShards(files, stride),
-        BATCH,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        collate_fn=collate,
-        pin_memory=pin_memory,
-    )
+    options: Any = {"persistent_workers": workers > 0, "pin_memory": pin_memory}
+    videos = PackageShards(files, stride)
+    return DataLoader(videos, BATCH, num_workers=workers, collate_fn=collate, **options)
 
 
-def package_reader(
-    files: list[str], workers: int = 0, stride: int = 5, cold: bool = False
-) -> Round:
+def package_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:
     batches = package_batches(files, workers, stride)
-
-    def epoch() -> int:
-        evict(files if cold else [])
-        return sum(len(batch[0]) for batch in batches)
-
-    return epoch
+    return lambda: sum(len(batch[0]) for batch in batches)
 
 
 # The model, forward and backward, with training's own loss.
@@ -166,10 +143,7 @@ def repeated(work: Callable[[], None], machine: Machine, on_a_cpu: int = 1) -> R
 
 def passes(model: nn.Module, files: list[str]) -> Round:
     machine, batch = our_machine(), first_batch(files)
-    frames, labels = (
-        models.send(batch.frames, machine.device),
-        models.send(batch.labels, machine.device),
-    )
+    frames, labels = batch.frames.to(machine.device), batch.labels.to(machine.device)
     model.to(machine.device)
 
     def forward_and_backward() -> None:
@@ -189,34 +163,11 @@ def stock_passes(files: list[str], hidden: int, packed: bool) -> Round:
     return passes(Stock(hidden, packed), files)
 
 
-def matrix_products(files: list[str], hidden: int) -> Round:
-    """Only the products that a two-layer BiLSTM needs, without padding, into ready memory."""
-    machine, lengths = our_machine(), first_batch(files).lengths
-    sizes, N = [int((lengths > t).sum()) for t in range(lengths.max())], int(lengths.sum())
-    new = partial(torch.randn, dtype=machine.precision(nn.LSTM(1, 1)), device=machine.device)
-    gates, h, U, products = new(N, 4 * hidden), new(N, hidden), new(4 * hidden, hidden), []
-    for width in 1152, 2 * hidden:
-        x, W = new(N, width), new(4 * hidden, width)
-        products += [(x, W.T), (gates.T, x), (gates.T, h)]
-        products += [pair for n in sizes for pair in ((h[:n], U.T), (gates[:n], U))]
-    products.append((gates, W))  # only the second layer's input needs a gradient
-    outputs = [a @ b for a, b in products]
-
-    def multiply() -> None:
-        for (a, b), out in 2 * list(zip(products, outputs, strict=True)):  # both directions
-            torch.mm(a, b, out=out)
-
-    return repeated(multiply, machine)
-
-
 def mlp_steps(files: list[str], on_means: bool) -> Round:
     """Whole training steps, Adam included."""
     machine, batch = our_machine(), first_batch(files, crop=False)
-    frames, lengths, labels = (
-        models.send(batch.frames, machine.device),
-        batch.lengths,
-        models.send(batch.labels, machine.device),
-    )
+    frames, labels = batch.frames.to(machine.device), batch.labels.to(machine.device)
+    lengths = batch.lengths
     if on_means:
         frames, lengths = models.mean_frame(frames, lengths)[:, None], torch.ones_like(lengths)
     model = models.build("mlp", CLASSES).to(machine.device)
@@ -284,14 +235,8 @@ def plain_job(files: list[str], hidden: int, epochs: int) -> Round:
             for frames, lengths, labels in batches:
                 with machine.autocast(model):
                     logits = model(models.send(frames, machine.device), lengths)
-                scaler.scale(
-                    train.cross_entropy(logits, models.send(labels, machine.device)) / BATCH
-                ).backward()
-                scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), 1)
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
+                loss = train.cross_entropy(logits, models.send(labels, machine.device)) / BATCH
+                train.train_step(loss, model, optimizer, scaler, clip=1)
                 videos += len(frames)
         with tempfile.TemporaryFile() as file:
             torch.save([model.state_dict(), optimizer.state_dict()], file)

@@ -2,12 +2,10 @@
 
 python -m experiments.figures method
 python -m experiments.figures curves RUN...
-python -m experiments.figures sensitivity RUN... --data PATH...
 """
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from matplotlib.ticker import EngFormatter
 
 import data
 import models
-import train
+from experiments.trials import command_of
 
 BLUE, ORANGE, GREY = "#2b6cb0", "#c05621", "#a0aec0"
 
@@ -78,33 +76,6 @@ def method(_: argparse.Namespace) -> None:
         ax.axis("off")
 
 
-def names_of(runs: list[Path]) -> list[str]:
-    """Each run by its model and the settings in which runs of that model differ."""
-    described = []
-    for run in runs:
-        saved = json.loads((run / "settings.json").read_text())
-        values = saved["settings"] | saved["recipe"]
-        fitting = [n for n, changes in models.MODELS.items() if changes.items() <= values.items()]
-        name = max(fitting, key=lambda name: len(models.MODELS[name]))
-        described.append((name, values))
-    names = []
-    for run, (name, values) in zip(runs, described, strict=True):
-        peers = [theirs for other, theirs in described if other == name]
-        differ = [key for key in values if any(peer.get(key) != values[key] for peer in peers)]
-        differ = [key for key in differ if key not in FOLLOWERS] or differ[:1]
-        shown = [f"{key.replace('_', ' ')} {short(values[key])}" for key in differ[:3]]
-        twin = peers.count(values) > 1  # they differ in their code or their data
-        names.append(", ".join([name, *shown, *[run.name] * twin]))
-    return names
-
-
-FOLLOWERS = "head_rate", "weight_decay"  # their defaults change with other settings
-
-
-def short(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
 def smoothed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """A Gaussian mean over 3% of the run, and over less near the start, where y falls fast."""
     widths = np.minimum(0.03 * x[-1], 0.25 * x)
@@ -116,55 +87,33 @@ def curves(args: argparse.Namespace) -> None:
     plt.rcParams.update({"font.size": 17, "axes.spines.top": False, "axes.spines.right": False})
     figure, axes = plt.subplots(1, 3, figsize=(16, 6.5), layout="constrained")
     titles = {"loss": "training loss", "batch_gap": "minibatch GAP"}
-    for run, name in zip(args.runs, names_of(args.runs), strict=True):
+    for run in args.runs:
+        name = f"{run.name}: " + command_of(run, without="data|train|validate|test|out|names")
         log = np.atleast_1d(np.genfromtxt(run / "log.csv", delimiter=",", names=True))
         videos, gaps = log["videos"], log["validation_gap"]
         for ax, column in zip(axes, titles, strict=False):
             ax.plot(videos, smoothed(videos, log[column]), linewidth=3)
-        axes[2].plot(videos[gaps >= 0], gaps[gaps >= 0], "o-", linewidth=3, label=name)
+        axes[2].plot(
+            videos[gaps >= 0], gaps[gaps >= 0], "o-", linewidth=3, label=name.replace("$", r"\$")
+        )
     for ax, title in zip(axes, [*titles.values(), "validation GAP"], strict=True):
         ax.set(title=title, xlabel="videos trained on", xlim=(0, None))
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
         ax.grid(alpha=0.3)
     late = [line.get_ydata()[len(line.get_ydata()) // 2] for line in axes[0].lines]
     axes[0].set_ylim(0, 2.5 * max(late))  # the first steps' loss would flatten the rest
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-
-
-def sensitivity(args: argparse.Namespace) -> None:
-    """How much the true labels' logits depend on each frame: the size of their gradient."""
-    _, ax = plt.subplots(figsize=(7, 3.6), layout="tight")
-    times = np.linspace(0, 1, 50)
-    for run in args.runs:
-        model, shares = train.load_model(run), []
-        stride, classes = model.settings.crop_stride, model.settings.classes
-        batches = data.loader(args.data, 64, classes=classes, seed=0, stride=stride)
-        for batch in itertools.islice(batches, 16):
-            frames = models.dequantize(batch.frames).requires_grad_()
-            true_logits = model(frames, batch.lengths)[batch.labels]
-            (gradient,) = torch.autograd.grad(true_logits.sum(), frames)
-            for size, T in zip(gradient.norm(dim=2).numpy(), batch.lengths.tolist(), strict=True):
-                if size.any():
-                    relative = size[:T] / size[:T].mean()
-                    shares.append(np.interp(times, np.linspace(0, 1, T), relative))
-        ax.plot(times, np.mean(shares, 0), label=run.name)
-    ax.set(xlabel="place in the video", ylabel="gradient size ÷ the video's mean", ylim=(0, None))
-    ax.set_xticks([0, 1 / 3, 2 / 3, 1], ["start", "1/3", "2/3", "end"])
-    ax.legend()
+    figure.legend(loc="outside lower center", frameon=False)
 
 
 def main() -> None:
-    figures = {"method": method, "curves": curves, "sensitivity": sensitivity}
+    figures = {"method": method, "curves": curves}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN")
-    parser.add_argument("--data", nargs="+", metavar="PATH", help="labelled frame-level shards")
     parser.add_argument("--out", help="default: FIGURE.png")
     args = parser.parse_args()
     if args.figure != "method" and not args.runs:
         parser.error(f"{args.figure} needs RUN...")
-    if args.figure == "sensitivity" and not args.data:
-        parser.error("sensitivity needs --data")
     figures[args.figure](args)
     plt.savefig(args.out or f"{args.figure}.png", dpi=100)
 

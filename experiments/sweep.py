@@ -11,7 +11,7 @@ import tempfile
 
 import gap
 import yt8m
-from experiments.trials import folds_of, print_row, trial
+from experiments.trials import folds_of, held_out, print_row, trial
 
 CHOICES: dict[str, list] = {  # None leaves the default
     "lr": [None, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2],
@@ -40,13 +40,13 @@ def main() -> None:
     results = []
     for flags in random.Random(0).sample(trials, min(args.runs, len(trials))):
         with tempfile.TemporaryDirectory() as out:
-            _, found = trial(fold, *flags, *common, "--out", out)
-            results.append((gap.gap(found.probabilities, found.labels), " ".join(flags)))
+            found = held_out(trial(fold, *flags, *common, "--out", out), fold)
+            results.append((gap.gap(*found), " ".join(flags)))
 
     print(f"| the worst of {len(results)} runs | GAP |\n|---|--:|")
     for score, text in sorted(results)[:5]:
         print_row(f"`{text}`", f"{score:.4f}")
-    baseline = gap.frequency_gap(gap.best(found.probabilities, found.labels))
+    baseline = gap.frequency_gap(gap.best(*found))
     print_row("label frequencies alone", f"{baseline:.4f}")
 
 

@@ -1,19 +1,17 @@
-"""Table 2: every model over three seeds, then the ensembles. Run it again to continue.
+"""Table 2: every model over three seeds, then the ensembles.
 
 python -m experiments.table2 --data audioset --hidden 128   other flags go to train.py
-python -m experiments.table2                                in miniature, on synthetic data
 """
 
 import argparse
 
 import numpy as np
 
-import data
 import gap
 import models
 import train
 import yt8m
-from experiments.trials import folds_of, print_row, spread, trial
+from experiments.trials import folds_of, held_out, print_row, spread, trial
 
 SEEDS = range(3)
 NEED_BOTH_INPUTS = "visual", "late-fusion"
@@ -21,21 +19,17 @@ NEED_BOTH_INPUTS = "visual", "late-fusion"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--data", nargs="+", help="frame-level shards to train and validate on")
+    parser.add_argument("--data", nargs="+", required=True, help="frame-level shards")
     parser.add_argument("--hidden", default="1024", help="of the LSTMs; the MLP always has 1024")
     args, flags = parser.parse_known_args()
-    if not args.data:
-        args.data, args.hidden = ["runs/synthetic"], "64"
-        flags = ["--classes=100", "--epochs=5", *flags]
-        data.synthesize(args.data[0], shards=16, videos=500)
     fold = folds_of(args.data)[0]
     first = next(yt8m.read_videos(fold.train[0]))
     both = first.rgb.any() and first.audio.any()
     names = [name for name in models.MODELS if both or name not in NEED_BOTH_INPUTS]
 
     def report(title: str, one_crop: str, seeds: list[np.ndarray], parameters: str = "") -> None:
-        gaps = spread([gap.gap(p, found.labels) for p in seeds])
-        precisions = spread([gap.mean_average_precision(p, found.labels) for p in seeds])
+        gaps = spread([gap.gap(p, labels) for p in seeds])
+        precisions = spread([gap.mean_average_precision(p, labels) for p in seeds])
         print_row(title, one_crop, gaps, precisions, parameters)
 
     print("| model | GAP, one crop | GAP | mAP | parameters |\n|---|--:|--:|--:|--:|")
@@ -44,12 +38,12 @@ def main() -> None:
         chosen = [f"--model={name}", *([] if name == "mlp" else [f"--hidden={args.hidden}"])]
         one_crop = []
         for seed in SEEDS:
-            run, found = trial(fold, *chosen, "--seed", seed, *flags)
-            results[name].append(found.probabilities)
+            run = trial(fold, *chosen, "--seed", seed, *flags)
+            probabilities, labels = held_out(run, fold)
+            results[name].append(probabilities)
             model = train.load_model(run)
             if model.settings.crop:
-                one = train.predict_shards(model, fold.validate, crops=1)
-                one_crop.append(gap.gap(one.probabilities, one.labels))
+                one_crop.append(gap.gap(*held_out(run, fold, crops=1)))
         parameters = sum(weight.numel() for weight in model.parameters())
         report(f"`{name}`", spread(one_crop) if one_crop else "", results[name], f"{parameters:,}")
 

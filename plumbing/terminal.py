@@ -44,15 +44,21 @@ class Meter:
         self.videos, self.waited = 0, 0.0
 
     def show(self, text: str, done: float, always: bool = False) -> None:
-        now = time.perf_counter()
-        due = always or now - self.shown_at > (0.2 if sys.stdout.isatty() else 10)
-        if due and done > self.done_at_start:
-            self.shown_at, seconds = now, now - self.began
+        if (always or self.is_due()) and done > self.done_at_start:
+            seconds = time.perf_counter() - self.began
             left = round(seconds * (1 - done) / (done - self.done_at_start))
             text += f"  {self.videos / seconds:,.0f} videos/s  {timedelta(seconds=left)} left"
             if self.waited > 0.2 * seconds:
                 text += f"  waiting for data {self.waited / seconds:.0%}"
+            self.note(text, always)
+
+    def note(self, text: str, always: bool = False) -> None:
+        if always or self.is_due():
+            self.shown_at = time.perf_counter()
             say(text, passing=not always)
+
+    def is_due(self) -> bool:
+        return time.perf_counter() - self.shown_at > (0.2 if sys.stdout.isatty() else 10)
 
 
 class Parser(argparse.ArgumentParser):

@@ -80,6 +80,17 @@ def mediapipe(path, sound=4):
     return path
 
 
+def audioset(folder="audioset", clips=12):
+    """A made-up AudioSet: two shards for each split, and the names."""
+    for split in "bal_train", "eval":
+        for s in 0, 1:
+            made = [video(f"{split}-{s}-{n}", [n % 3, 9 + n], 10, "AudioSet") for n in range(clips)]
+            shard(f"{folder}/{split}/{s}.tfrecord", *(clip._replace(rgb=None) for clip in made))
+    names = "".join(f'{n},/m/0,"Sound, {n}"\n' for n in range(527))
+    Path(folder, "class_labels_indices.csv").write_text(f"index,mid,display_name\n{names}")
+    return folder
+
+
 def indexed(*paths):
     return index.build([found.path for found in shards.find(paths).values()])
 

@@ -264,7 +264,7 @@ def test_audioset_trains_as_it_comes(capsys):
     )
     command("--data", "audioset", "--hidden", 2, "--epochs", 1, "--names", "n.csv", "--out", "run")
     assert attrgetter("classes", "inputs")(train.load_model("run").settings) == (527, "audio")
-    assert "--4gqARaE2E: S, 526" in capsys.readouterr().out
+    assert re.search(r"--4gqARaE2E: S, 526 .*\(true: S, 526\)\n", capsys.readouterr().out)
     assert "only audio features" in refused("--data", "audioset", "--model", "visual")
 
     for name in "bark", "my song":  # as the VGGish demo writes them: no id, no labels
@@ -504,6 +504,13 @@ def test_the_cache_has_a_bound_and_keeps_what_is_in_use(scans, monkeypatch):
     scans.clear()
     indexed("d/*")
     assert not scans
+
+
+def test_a_batch_may_come_from_more_shards_than_can_be_open():
+    for n in range(150):
+        shard(f"d/{n:03}.tfrecord", means(str(n)))
+    order = [*range(150), 0, 149, 1]
+    assert [one.id for one in indexed("d").read(order)] == list(map(str, order))
 
 
 def test_workers_make_the_same_index(toy, monkeypatch):

@@ -16,6 +16,7 @@ import torch
 import data
 import gap
 import models
+import plumbing
 import train
 import yt8m
 from plumbing import InputError
@@ -26,6 +27,7 @@ from tests.helpers import (
     means,
     report,
     rows,
+    script,
     shard,
     video,
 )
@@ -63,6 +65,25 @@ def test_imports_run_down():
     reading = imports_of(*HERE.glob("plumbing/reading/*.py"), HERE / "data.py")
     assert reading & ours == {"yt8m"} and not any("running" in name for name in reading)
     assert "train" not in imports_of(*HERE.glob("plumbing/running/*.py"))
+
+
+@pytest.mark.parametrize("theirs, spins", [({}, "3000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")])
+def test_threads_are_set_up_before_pytorch_loads_unless_the_user_has(monkeypatch, theirs, spins):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    for name in plumbing.BRIEF_SPIN:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in theirs.items():
+        monkeypatch.setenv(name, value)
+    program = """
+import os, sys
+def note(event, args):
+    if event == "import" and args[0] == "torch":
+        print(os.getenv("GOMP_SPINCOUNT"), flush=True)
+        os._exit(0)
+sys.addaudithook(note)
+import train
+"""
+    assert script("-c", program).communicate()[0].split() == [spins]
 
 
 # From Python.

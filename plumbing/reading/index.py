@@ -1,12 +1,12 @@
 """The index: where each video lies in its shard and what is known of it, and the index's cache."""
 
 import hashlib
-import itertools
+import io
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -78,21 +78,26 @@ class Index:
         """These videos, with both CRCs checked. Each one's frames last only until the next."""
         rows = self.rows[numbers]
         buffer = np.empty(rows["size"].max(), np.uint8).data  # one, which stays in the CPU's cache
-        for shard, neighbours in itertools.groupby(rows.tolist(), key=lambda row: row[0]):
-            path, number = self.shards[shard].path, 1
-            try:
-                with open(path, "rb", buffering=0) as file:
-                    for _, number, offset, size, crc, *_ in neighbours:
-                        file.seek(offset)
-                        record = buffer[: file.readinto(buffer[:size])]
-                        payload = yt8m.unwrap_record(record)
-                        if int.from_bytes(record[-FOOTER:], "little") != crc:
-                            raise InputError("the file has changed since it was indexed; run again")
-                        yield yt8m.video_in(payload, path, number, check=False)
-            except (InputError, OSError) as error:
-                with suppress(OSError):
-                    os.unlink(entry_of(path, cache_folder()))
-                raise yt8m.blame(error, path, number) from None
+        files: dict[int, io.FileIO] = {}
+        with ExitStack() as opened:
+            for shard, number, offset, size, crc, *_ in rows.tolist():
+                path = self.shards[shard].path
+                try:
+                    if shard not in files:
+                        if len(files) == 64:  # a process may hold only so many
+                            opened.close()
+                            files.clear()
+                        files[shard] = opened.enter_context(io.FileIO(path))
+                    files[shard].seek(offset)
+                    record = buffer[: files[shard].readinto(buffer[:size])]
+                    payload = yt8m.unwrap_record(record)
+                    if int.from_bytes(record[-FOOTER:], "little") != crc:
+                        raise InputError("the file has changed since it was indexed; run again")
+                except (InputError, OSError) as error:
+                    with suppress(OSError):
+                        os.unlink(entry_of(path, cache_folder()))
+                    raise yt8m.blame(error, path, number) from None
+                yield yt8m.video_in(payload, path, number, check=False)
 
 
 def build(paths: Sequence[Path], workers: int = 0, unread: bool = False) -> Index:

@@ -89,7 +89,7 @@ class Run:
         if len(set(machine.share((checkpoints.digest_of_run(about), about["code"], now.step)))) > 1:
             raise InputError(f"{path}: the machines see different files; use a shared drive")
         if machine.rank == 0 and not (saved and (path / "settings.json").exists()):
-            readable = {key: self.about[key] for key in ("command", "settings", "recipe")}
+            readable = {key: self.about[key] for key in ("command", "code", "settings", "recipe")}
             release = checkpoints.vocabulary_of(about).release
             folders.write_json(path / "settings.json", readable | {"release": release})
         self.write_log()
@@ -212,7 +212,7 @@ class Run:
         self.meter.show(text, self.share_done())
 
     def share_done(self) -> float:
-        return self.timeline.at(self.progress.step)[1] / self.timeline.at(self.timeline.steps)[1]
+        return self.progress.step / self.timeline.steps
 
     def all_kept(self, kind: type) -> list[Any]:
         return [thing for thing in self.kept.values() if isinstance(thing, kind)]

@@ -143,9 +143,11 @@ def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> I
     def listed(pairs: Iterable[tuple[int, float]]) -> str:
         return ", ".join(f"{names[label]} {p:.2f}" for label, p in itertools.islice(pairs, 5))
 
+    truths = np.split(predictions.true_labels, predictions.counts[:5].cumsum())
     for row, id in enumerate(ids[:5]):
         pairs = zip(predictions.predicted[row], predictions.scores[row], strict=True)
-        yield f"{id}: {listed(pairs)}"
+        true = ", ".join(names[label] for label in truths[row])
+        yield f"{id}: {listed(pairs)}" + (f"  (true: {true})" if true else "")
     if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
         ranked = sorted(precision.items(), key=lambda pair: pair[1])
         yield f"best topics by average precision: {listed(reversed(ranked))}"
