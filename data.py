@@ -17,7 +17,7 @@ from plumbing.reading import splits
 from plumbing.reading.classes import for_reading
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Paths
-from plumbing.reading.workers import Workers, empty
+from plumbing.reading.workers import Loader, empty
 from yt8m import AUDIO, RGB, AnyPath, Video, check_range
 
 # Section 4.2: keep one frame in `stride`, which is 5. Only the start is random.
@@ -54,6 +54,9 @@ def shuffled(videos: Index, rng: np.random.Generator) -> np.ndarray:
     runs = (np.arange(len(videos)) + rng.integers(together)) // together  # each video's run
     places = rng.permutation(runs[-1] + 1)  # each run's place in the epoch
     return np.argsort(places[runs], kind="stable")
+
+
+USUAL_FRAMES = 400  # above the 300 of the dataset's longest videos
 
 
 class Batch(NamedTuple):
@@ -94,48 +97,17 @@ class Videos:
                 lengths.append(len(rgb))
         return Batch(ids, padded, torch.tensor(lengths), torch.from_numpy(labels))
 
-
-USUAL_FRAMES = 400  # above the 300 of the dataset's longest videos
-
-
-class Loader:
-    """Cuts a plan into steps, and reads a batch for each."""
-
-    def __init__(
-        self,
-        videos: Videos,
-        batch_size: int,  # for each process
-        workers: int = 0,
-        pin_memory: bool = False,
-        rank: int = 0,  # under torchrun, this is one of `world` processes that share each step
-        world: int = 1,
-    ) -> None:
-        self.videos, self.rank, self.world = videos, rank, world
-        self.step_size = math.ceil(batch_size / videos.crops) * world
-        self.workers = Workers(videos.batch, workers, pin_memory)
-
-    def read(self, plan: np.ndarray) -> Iterator[tuple[int, Batch]]:
-        """For each step: how many videos all the processes take, and our batch."""
-        steps = list(self.steps(plan))
-        batches = self.workers.map([self.our_share(step) for step in steps])
-        return zip(map(len, steps), batches, strict=True)
-
-    def steps(self, plan: np.ndarray) -> Iterator[np.ndarray]:
-        """Even steps of up to `step_size` videos, so that no tiny batch is left at the end."""
-        lengths = self.videos.index.rows["frames"][plan[:, 0]] // self.videos.stride
+    def steps(self, plan: np.ndarray, size: int, at_least: int = 1) -> Iterator[np.ndarray]:
+        """Cut a plan into even steps of up to `size` videos, so that no tiny batch is left over."""
+        lengths = self.index.rows["frames"][plan[:, 0]] // self.stride
         start = 0
         while left := len(plan[start:]):
-            count = math.ceil(left / math.ceil(left / self.step_size))
+            count = math.ceil(left / math.ceil(left / size))
             # A very long video would pad the others out of memory, so it gets fewer companions.
             padded = np.maximum.accumulate(lengths[start : start + count]) * np.arange(1, count + 1)
-            count = max(self.world, int((padded <= USUAL_FRAMES * self.step_size).sum()))
+            count = max(at_least, int((padded <= USUAL_FRAMES * size).sum()))
             yield plan[start : start + count]
             start += count
-
-    def our_share(self, step: np.ndarray) -> np.ndarray:
-        """Every process must step: one that gets no video repeats the first."""
-        ours = np.array_split(step, self.world)[self.rank]
-        return ours if len(ours) else step[:1]
 
 
 # For a training loop of your own.

@@ -62,9 +62,6 @@ class Predictions(NamedTuple):
         return {"gap": self.gap(), "hit_at_one": hit, "perr": perr, "videos": len(self.counts)}
 
 
-SUMMARY = "GAP {gap:.5f}  Hit@1 {hit_at_one:.5f}  PERR {perr:.5f}"  # of a report
-
-
 def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
     """Each video's `top` best predictions, chosen blind to the truth and then marked against it."""
     scores, labels = as_tensors(scores, labels)
@@ -114,7 +111,7 @@ def to_cell(id: str) -> str:
     return f"'{id}" if FORMULA.match(id) and not re.fullmatch(r"[\w-]+", id, re.ASCII) else id
 
 
-# Beyond the paper: what a score is worth.
+# Beyond the paper.
 
 
 def mean_average_precision(scores: Array, labels: Array) -> float:
@@ -129,16 +126,6 @@ def mean_average_precision(scores: Array, labels: Array) -> float:
             seen = len(every) - every.searchsorted(true)
             each.append(np.mean(correct / seen))
     return float(np.mean(each)) if each else 0.0
-
-
-def frequency_gap(predictions: Predictions) -> float:
-    """The GAP of knowing nothing but these videos' commonest labels, and giving those to all."""
-    truths, N = predictions.true_labels, len(predictions.counts)
-    videos = np.repeat(np.arange(N), predictions.counts)
-    hits = np.zeros((TOP, N), bool)
-    for rank, label in enumerate(np.argsort(-np.bincount(truths), kind="stable")[:TOP]):
-        hits[rank, videos[truths == label]] = True
-    return average_precision(-np.arange(hits.size), hits, positives=len(truths))
 
 
 # Checks.

@@ -399,11 +399,6 @@ def check_values(table: type, values: dict[str, Any]) -> None:
         yt8m.check_range(flag, value, *declared.metadata.get("range", (-math.inf,)))
 
 
-def fields_of(table: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Those of the values that are fields of this dataclass."""
-    return {each.name: values[each.name] for each in fields(table) if each.name in values}
-
-
 def check_settings(settings: Settings) -> None:
     check_values(Settings, vars(settings))
     if settings.encoder not in ENCODERS:

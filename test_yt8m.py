@@ -17,6 +17,7 @@ import gap
 import models
 import train
 import yt8m
+from plumbing.reading.workers import Loader
 from plumbing.running import checkpoints, scoring
 from tests.helpers import TINY, command, indexed, report, rows, scores_in, shard, torchrun, video
 from yt8m import InputError, Video
@@ -57,7 +58,7 @@ def plain_model(model, stored):
     rgb, audio = x[:, :1024], x[:, 1024:]
     parts = {"both": [rgb, audio], "visual": [rgb], "audio": [audio]}[s.inputs]
     if s.normalize == "l2":
-        x = F.normalize(torch.cat(parts, 1))
+        x = torch.cat([*map(F.normalize, parts if s.late_fusion else [torch.cat(parts, 1)])], 1)
     else:
         gains = [1 / (torch.arange(part.shape[1]) + 4.0).sqrt() for part in parts]
         gains = [gain * len(gain) / gain.norm() for gain in gains]
@@ -96,6 +97,7 @@ VARIANTS = [(name, {}) for name in models.MODELS] + [
     ("cropped", {"inputs": "audio", "pooling": "three-point", "layers": 3}),
     ("attention", {"points": 5}),
     ("late-fusion", {"points": 2, "pooling": "adaptive"}),
+    ("late-fusion", {"normalize": "l2"}),
     ("bilstm", {"normalize": "l2", "prior_bias": False}),
 ]
 
@@ -161,6 +163,30 @@ def test_dropout_keeps_one_mask_for_all_of_a_videos_frames():
     dropped = (inputs[0] == 0).view(4, 2, 1152)  # (step, video, feature)
     assert (dropped == dropped[0]).all() and (dropped[0, 0] != dropped[0, 1]).any()
     assert dropped.float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_mlp_drops_out_its_input_and_its_output():
+    model = models.build("mlp", classes=2, hidden=999, dropout=0.5)
+    first, seen = model.encoder[0], []
+    first.register_forward_hook(lambda _, args, output: seen.extend([args[0], output.relu()]))
+    descriptors = model.describe(*random_batch([4, 4]))
+    inputs, units = seen
+    kept = (descriptors / units)[units > 0]
+    assert set(kept.tolist()) == {0, 2} and kept.mean().item() == pytest.approx(1, abs=0.15)
+    assert (inputs == 0).float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("head", ["logistic", "moe"])
+def test_a_new_head_gives_each_label_its_frequency(head):
+    frequencies = torch.tensor([0.001, 0.1, 0.5])
+    model = models.Model(models.Settings(3, hidden=8, head=head), frequencies)
+    probabilities = model(*random_batch([4, 3])).sigmoid()
+    torch.testing.assert_close(probabilities, frequencies.expand(2, 3), rtol=0.02, atol=0)
+
+
+def test_an_mlp_of_1024_units_starts_with_half_the_bias():
+    model = models.Model(models.Settings(2, encoder="mlp", layers=1), torch.tensor([0.1, 0.8]))
+    assert model.head.bias.tolist() == pytest.approx([math.log(1 / 9) / 2, math.log(4) / 2])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -374,6 +400,13 @@ def test_the_authors_recipe_undoes_every_departure():
     assert rows(train.fit(*small, "--epochs", 1, "--authors") / "log.csv")[-1]["epoch"] == "1"
 
 
+def test_the_rate_rises_for_a_twentieth_of_the_run_and_then_falls(toy):
+    run = train.fit("--data", toy, *TINY, "--batch-size", 1, "--epochs", 1, "--lr", 0.1)
+    for row in rows(run / "log.csv"):
+        done = (int(row["step"]) - 0.5) / 78
+        assert float(row["lr"]) == pytest.approx(np.interp(done, [0, 0.05, 1], [0, 0.1, 0]))
+
+
 def test_the_authors_staircase():
     authors = train.Recipe(5, 128, lr=1e-3, head_rate=1, weight_decay=0, schedule="staircase")
     assert train.learning_rate(authors, 0.5, 8_000_000) == pytest.approx(1e-3 * 0.95**2)
@@ -430,7 +463,7 @@ def test_the_stride_is_saved_and_sets_the_crops(toy):
 def test_train_crops_reads_each_video_once_for_all_its_crops():
     whole = video("long", T=20)
     videos = data.Videos(indexed(shard("a", whole)), classes=2, stride=5, crops=3)
-    ((count, batch),) = data.Loader(videos, batch_size=8).read(np.array([[0, 4]]))
+    ((count, batch),) = Loader(videos, batch_size=8).read(np.array([[0, 4]]))
     assert count == 1 and np.array_equal(batch.frames[:, 0, :1024], whole.rgb[[4, 0, 1]])
     command("--data", "a", *TINY, "--train-crops", 3, "--out", "run")
     assert rows("run/log.csv")[-1]["videos"] == str(2 * 3)
@@ -510,4 +543,4 @@ def test_equal_scores_share_their_precision_in_mean_average_precision():
 def test_the_gap_of_label_frequencies():
     labels = [[0, 1, 0], [0, 1, 1], [0, 1, 0], [0, 0, 0]]  # label 1 for all four, then label 2
     expected = (1 / 1 + 2 / 2 + 3 / 3 + 4 / 6) / 4
-    assert gap.frequency_gap(gap.best(np.zeros((4, 3)), labels)) == pytest.approx(expected)
+    assert scoring.frequency_gap(gap.best(np.zeros((4, 3)), labels)) == pytest.approx(expected)

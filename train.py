@@ -29,11 +29,12 @@ from torch.optim.lr_scheduler import LambdaLR
 import data
 import gap
 import models
-from models import fields_of, send, setting
+from models import send, setting
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Files, Paths
 from plumbing.running import calls, opening
 from plumbing.running.calls import Found
+from plumbing.running.flags import fields_of
 from plumbing.running.job import Job
 from yt8m import AnyPath, InputError, Video
 

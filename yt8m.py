@@ -227,9 +227,7 @@ def read_mediapipe(path: AnyPath) -> Video:
 
     def frames(name: str, width: int) -> np.ndarray:
         rows = [row.float_list.value[:] for row in record.feature_lists.feature_list[name].feature]
-        if any(len(row) != width for row in rows):
-            raise InputError(f"its {name} are not all {width} wide; extract it again")
-        features = np.array(rows).reshape(-1, width)
+        features = np.reshape(rows, (len(rows), width))
         return quantize(features.clip(*RANGE))  # its audio runs far past the dataset's range
 
     try:
@@ -239,13 +237,12 @@ def read_mediapipe(path: AnyPath) -> Video:
         record = proto.SequenceExample.FromString(payload)
         rgb, audio = frames("RGB/feature/floats", RGB), frames("AUDIO/feature/floats", AUDIO)
         audio = audio[: len(rgb) or None]  # MediaPipe's end time cuts the pictures alone
-        check_frames(rgb, audio)
-    except DecodeError:
-        raise InputError(f"{path}: not a whole features.pb; extract it again") from None
+        id = text_of(record.context.feature["clip/data_path"]) or str(path)
+        return as_stored(Video(id, [], rgb, audio))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    id = text_of(record.context.feature["clip/data_path"]) or str(path)
-    return Video(id, [], *aligned(rgb, audio))
+    except (DecodeError, ValueError):  # the second is for frames of another width
+        raise InputError(f"{path}: not a whole features.pb; extract it again") from None
 
 
 @contextmanager
@@ -529,7 +526,7 @@ def view_mean(feature: proto.Feature, width: int) -> np.ndarray:
 
 
 def main() -> None:
-    from plumbing.running import inspection
+    from plumbing.running import inspection  # here, so that the rest works by itself
 
     inspection.main()
 

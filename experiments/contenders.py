@@ -21,6 +21,7 @@ import models
 import train
 from experiments.race import Round
 from plumbing.reading import index
+from plumbing.reading.workers import Loader
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
@@ -43,7 +44,7 @@ def scaler_for(model: nn.Module, machine: Machine) -> torch.amp.GradScaler:
 def our_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:
     """As in training: the index is made once, and the workers live on."""
     videos = index.build(list(map(Path, files)))
-    loader = data.Loader(data.Videos(videos, CLASSES, stride), BATCH, workers)
+    loader = Loader(data.Videos(videos, CLASSES, stride), BATCH, workers)
 
     def epoch() -> int:
         plan = data.plan_epoch(videos, seed=random.getrandbits(31), epoch=0)

@@ -12,6 +12,7 @@ import tempfile
 import gap
 import yt8m
 from experiments.trials import folds_of, held_out, print_row, trial
+from plumbing.running import scoring
 
 CHOICES: dict[str, list] = {  # None leaves the default
     "lr": [None, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2],
@@ -46,7 +47,7 @@ def main() -> None:
     print(f"| the worst of {len(results)} runs | GAP |\n|---|--:|")
     for score, text in sorted(results)[:5]:
         print_row(f"`{text}`", f"{score:.4f}")
-    baseline = gap.frequency_gap(gap.best(*found))
+    baseline = scoring.frequency_gap(gap.best(*found))
     print_row("label frequencies alone", f"{baseline:.4f}")
 
 

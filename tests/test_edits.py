@@ -1,8 +1,10 @@
 """Changing the code."""
 
+import glob
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,14 @@ import torch
 import data
 import models
 import train
+from experiments import compare
 from plumbing import InputError
 from plumbing.running import code
 from tests.helpers import (
     HERE,
     TINY,
     assert_same_run,
+    audioset,
     command,
     interrupt,
     refused,
@@ -245,6 +249,22 @@ def test_an_ordinary_edit_takes_effect_and_survives_interruptions(toy, trained, 
     assert_same_run("runs/attention-1", alone)
     for again in ["--predict", alone, "--device", "cpu"], [*TINY, "--out", alone]:
         assert report(train.fit("--data", toy, *again)) == report("runs/attention-1")
+
+
+def test_the_page_compares_an_edit_over_three_seeds(edit, monkeypatch, capsys):
+    loop, _, comparison = re.search(r"```sh\n(.*?)\n```", PAGE, re.S)[1].splitlines()
+    flags = re.search(r"train.py (.*) \$seed", loop)[1].split()
+    audioset()
+    for _ in range(2):
+        for seed in range(3):
+            command(*flags, seed)
+        edit(train, "def fit(", "EDITED = True\ndef fit(")
+    argv = [path for word in comparison.split()[2:] for path in sorted(glob.glob(word)) or [word]]
+    monkeypatch.setattr(sys, "argv", argv)
+    compare.main()
+    *_, before, after = capsys.readouterr().out.splitlines()
+    assert "(attention-1, attention-2, attention-3)" in before and "--seed" not in before
+    assert re.search(r"attention-4, .* \+0.0000 ± .*no effect shown", after)
 
 
 def test_a_scheduler_sets_the_rate(toy, edit):

@@ -22,7 +22,7 @@ import gap
 import train
 from plumbing import InputError
 from plumbing.reading import index
-from plumbing.running import checkpoints, folders, job, runs
+from plumbing.running import checkpoints, folders, job, runs, scoring
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 from tests.helpers import (
@@ -74,7 +74,7 @@ def test_no_video_that_was_trained_on_is_scored(release, capsys):
     assert (
         "leaving out 2 videos" in out and "1 repeated" in out and "1 videos have no labels" in out
     )
-    summary = gap.SUMMARY.format(**report("run"))
+    summary = scoring.SUMMARY.format(**report("run"))
     assert summary in out and report("run")["videos"] == 5
     assert f"{summary}\n5 videos, 0 missing" in scored("run/validate.csv", "--data", "d")
     command("--train", shard("e", *new[:2]), "--init", "run", "--epochs", 1, "--out", "child")

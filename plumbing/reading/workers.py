@@ -2,18 +2,51 @@
 
 import atexit
 import copy
+import math
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from yt8m import InputError
 
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+class Loader:
+    """Reads a batch of some `data.Videos` for each step of a plan."""
+
+    def __init__(
+        self,
+        videos: Any,
+        batch_size: int,  # for each process
+        workers: int = 0,
+        pin_memory: bool = False,
+        rank: int = 0,  # under torchrun, this is one of `world` processes that share each step
+        world: int = 1,
+    ) -> None:
+        self.videos, self.rank, self.world = videos, rank, world
+        self.step_size = math.ceil(batch_size / videos.crops) * world
+        self.workers = Workers(videos.batch, workers, pin_memory)
+
+    def read(self, plan: np.ndarray) -> Iterator[tuple[int, Any]]:
+        """For each step: how many videos all the processes take, and our batch."""
+        steps = self.steps(plan)
+        batches = self.workers.map([self.our_share(step) for step in steps])
+        return zip(map(len, steps), batches, strict=True)
+
+    def steps(self, plan: np.ndarray) -> list[np.ndarray]:
+        return list(self.videos.steps(plan, self.step_size, at_least=self.world))
+
+    def our_share(self, step: np.ndarray) -> np.ndarray:
+        """Every process must step: one that gets no video repeats the first."""
+        ours = np.array_split(step, self.world)[self.rank]
+        return ours if len(ours) else step[:1]
 
 
 class Workers:

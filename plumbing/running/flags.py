@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import models
-from models import check_values, fields_of, setting
+from models import check_values, setting
 from plumbing.terminal import Parser
 from yt8m import InputError
 
@@ -65,6 +65,11 @@ def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
     check_values(models.Settings, args.given)
     check_values(recipe, args.given)
     return args
+
+
+def fields_of(table: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the values that are fields of this dataclass."""
+    return {each.name: values[each.name] for each in fields(table) if each.name in values}
 
 
 def add_fields(group: Any, table: type) -> None:

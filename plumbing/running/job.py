@@ -15,6 +15,7 @@ import data
 import gap
 from models import Model, Settings
 from plumbing.reading.splits import Splits
+from plumbing.reading.workers import Loader
 from plumbing.running import folders, scoring, weights
 from plumbing.running.machine import Machine
 from plumbing.running.runs import Run
@@ -66,11 +67,11 @@ class Job:
         return in_order(self.sample if split == "sample" else self.loader(split), self.machine)
 
     @cached_property
-    def sample(self) -> data.Loader:
+    def sample(self) -> Loader:
         """Kept, so that its workers serve every epoch."""
         return self.loader("validate", every=math.ceil(len(self.videos.validate) / SAMPLE))
 
-    def loader(self, split: str, every: int = 1) -> data.Loader:
+    def loader(self, split: str, every: int = 1) -> Loader:
         index = getattr(self.videos, split)
         some = index.keep(np.arange(len(index)) % every == 0)
         videos = data.Videos(some, self.settings.classes, labelled=split == "validate")
@@ -86,20 +87,22 @@ class Job:
             say(line)
         line = f"{self.folder / split}.csv: {len(ids):,} videos"
         if split == "validate":
-            report, baseline = predictions.report(), gap.frequency_gap(predictions)
+            report, baseline = predictions.report(), scoring.frequency_gap(predictions)
             folders.write_json(self.folder / "scores.json", report)
-            line += f"  {gap.SUMMARY.format(**report)}  (label frequencies alone: {baseline:.3f})"
+            line += (
+                f"  {scoring.SUMMARY.format(**report)}  (label frequencies alone: {baseline:.3f})"
+            )
         say(line)
 
 
-def prediction_loader(videos: data.Videos, batch_size: int, machine: Machine) -> data.Loader:
+def prediction_loader(videos: data.Videos, batch_size: int, machine: Machine) -> Loader:
     """For speed, short clips go up to eight batches at a time."""
     longest = videos.index.rows["frames"].max(initial=1)
-    times = int(np.clip(100 // longest, 1, 8))
-    return data.Loader(videos, times * batch_size, machine.workers, pin_memory=machine.cuda)
+    times = int(np.clip(30 // longest, 1, 8))
+    return Loader(videos, times * batch_size, machine.workers, pin_memory=machine.cuda)
 
 
-def in_order(loader: data.Loader, machine: Machine) -> Iterator[data.Batch]:
+def in_order(loader: Loader, machine: Machine) -> Iterator[data.Batch]:
     plan = np.array_split(data.plan_in_order(loader.videos.index), machine.world)[machine.rank]
     meter = Meter()
     for taken, batch in loader.read(plan):

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import data
 import models
-from models import fields_of
 from plumbing.reading import classes, shards, splits, tables
 from plumbing.reading.index import Index
 from plumbing.reading.splits import Splits
+from plumbing.reading.workers import Loader
 from plumbing.running import checkpoints, code, flags, folders, weights
 from plumbing.running.checkpoints import NAME, Saved
+from plumbing.running.flags import fields_of
 from plumbing.running.job import Job
 from plumbing.running.machine import IS_COMMAND, Machine
 from plumbing.running.runs import Run
@@ -155,9 +156,9 @@ def choose_model(
 
 def training_loader(
     videos: Splits, settings: models.Settings, recipe: Any, machine: Machine
-) -> data.Loader:
+) -> Loader:
     cropped = data.Videos(videos.train, settings.classes, settings.crop_stride, recipe.train_crops)
-    return data.Loader(
+    return Loader(
         cropped, recipe.batch_size, machine.workers, machine.cuda, machine.rank, machine.world
     )
 

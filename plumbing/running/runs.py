@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 import data
 import gap
 from models import Model
+from plumbing.reading.workers import Loader
 from plumbing.running import checkpoints, folders, states, weights
 from plumbing.running.checkpoints import NAME, Saved
 from plumbing.running.machine import Machine
@@ -45,7 +46,7 @@ class Progress:
 class Timeline:
     """The run's steps, counted exactly."""
 
-    def __init__(self, loader: data.Loader, recipe: dict[str, Any], now: Progress) -> None:
+    def __init__(self, loader: Loader, recipe: dict[str, Any], now: Progress) -> None:
         self.crops, self.plan_sizes = loader.videos.crops, []
         past, future = list[int](), list[int]()
         for epoch in range(recipe["epochs"]):
@@ -71,7 +72,7 @@ class Run:
         path: Path,
         about: Saved,  # the part of the checkpoint that training does not change
         saved: Saved,  # the checkpoint to continue from; empty for a new run
-        loader: data.Loader,
+        loader: Loader,
         machine: Machine,
     ) -> None:
         self.path, self.about, self.saved = path, states.plain(about, "a setting"), saved

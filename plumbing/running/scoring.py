@@ -1,4 +1,4 @@
-"""The command `python gap.py FILE.csv`, which scores anyone's submission; and topics by name."""
+"""The command `python gap.py FILE.csv`, which scores anyone's submission; and a score's context."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from gap import FORMULA, SUBMISSION, SUMMARY, TOP, Predictions, average_precision, best, join
+from gap import FORMULA, SUBMISSION, TOP, Predictions, average_precision, best, join
 from plumbing.reading import classes, splits
 from plumbing.reading.index import Index, fingerprint
 from plumbing.reading.tables import read_table
@@ -17,6 +17,7 @@ from yt8m import CLASSES, MAX_CLASSES, AnyPath, InputError, check_range
 
 Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
 Row = tuple[list[int], list[float], list[int]]  # those, and its true labels
+SUMMARY = "GAP {gap:.5f}  Hit@1 {hit_at_one:.5f}  PERR {perr:.5f}"  # of a report
 REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{3}-\d+")
 
 
@@ -121,7 +122,17 @@ def from_cell(cell: str) -> str:
     return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
-# What --names shows.
+# What train.py prints beside a score.
+
+
+def frequency_gap(predictions: Predictions) -> float:
+    """The GAP of knowing nothing but these videos' commonest labels, and giving those to all."""
+    truths, N = predictions.true_labels, len(predictions.counts)
+    videos = np.repeat(np.arange(N), predictions.counts)
+    hits = np.zeros((TOP, N), bool)
+    for rank, label in enumerate(np.argsort(-np.bincount(truths), kind="stable")[:TOP]):
+        hits[rank, videos[truths == label]] = True
+    return average_precision(-np.arange(hits.size), hits, positives=len(truths))
 
 
 def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:

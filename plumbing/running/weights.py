@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 import models
-from models import fields_of
 from plumbing.running import checkpoints
 from plumbing.running.checkpoints import Saved
+from plumbing.running.flags import fields_of
 from plumbing.running.machine import Machine
 from yt8m import AUDIO, RGB, InputError
 
