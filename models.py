@@ -45,7 +45,7 @@ class Settings:
 
     classes: int = setting(MISSING, "default: those of --init, else the release's", 1, MAX_CLASSES)
     encoder: str = setting("lstm", "lstm reads the frames, mlp their mean; see models.ENCODERS")
-    hidden: int = setting(1024, "units in a layer", 1, 8192)
+    hidden: int = setting(1024, "units in a layer; default: by the data, or 1024 for mlp", 1, 8192)
     layers: int = setting(2, "default: two LSTM layers, or one hidden layer in the MLP", 1, 16)
     inputs: Literal["both", "visual", "audio"] = setting("both", "default: what the shards have")
     crop: bool = setting(False, "keep one frame in --stride (Section 4.2)")
@@ -155,9 +155,9 @@ def feature_gain(width: int) -> Tensor:
     """Our departure: a frame of length 1 learns slowly, so scale it to mean square 1.
 
     The features are whitened principal components, strongest first. Weighting component k by
-    1 / √(k + 4) gives back some of that order, which a small training set cannot learn.
+    1 / √(k + 16) gives back some of that order, which a small training set cannot learn.
     """
-    weights = (torch.arange(width) + 4.0).rsqrt()
+    weights = (torch.arange(width) + 16.0).rsqrt()
     return width**0.5 * weights / weights.square().mean().sqrt()
 
 
@@ -170,8 +170,8 @@ def start_at_prior(head: nn.Linear, settings: Settings, frequencies: Tensor | No
     if isinstance(head, MixtureOfExperts):
         head.gates.weight.data /= 10  # nearly even; if quite even, the experts would stay twins
         frequencies = (1.5 * frequencies).clamp(max=0.99)  # the third expert always says no
-    # A wide MLP does better if it learns a part of that by itself: half, at 1024 units.
-    share = 1 / (1 + settings.hidden / 1024) if settings.encoder == "mlp" else 1
+    # A large MLP does better if it learns most of that by itself: it gets a tenth at 1152 × 1024.
+    share = 1 / (1 + settings.width * settings.hidden / 2**17) if settings.encoder == "mlp" else 1
     head.bias.data.view(-1, settings.classes).copy_(share * frequencies.logit())
 
 

@@ -60,7 +60,7 @@ def plain_model(model, stored):
     if s.normalize == "l2":
         x = torch.cat([*map(F.normalize, parts if s.late_fusion else [torch.cat(parts, 1)])], 1)
     else:
-        gains = [1 / (torch.arange(part.shape[1]) + 4.0).sqrt() for part in parts]
+        gains = [1 / (torch.arange(part.shape[1]) + 16.0).sqrt() for part in parts]
         gains = [gain * len(gain) / gain.norm() for gain in gains]
         x = torch.cat([F.normalize(p) * gain for p, gain in zip(parts, gains, strict=True)], 1)
     if s.encoder == "mlp":
@@ -184,9 +184,10 @@ def test_a_new_head_gives_each_label_its_frequency(head):
     torch.testing.assert_close(probabilities, frequencies.expand(2, 3), rtol=0.02, atol=0)
 
 
-def test_an_mlp_of_1024_units_starts_with_half_the_bias():
-    model = models.Model(models.Settings(2, encoder="mlp", layers=1), torch.tensor([0.1, 0.8]))
-    assert model.head.bias.tolist() == pytest.approx([math.log(1 / 9) / 2, math.log(4) / 2])
+@pytest.mark.parametrize("inputs, share", [("both", 0.1), ("audio", 0.5)])
+def test_a_large_mlp_starts_with_a_part_of_the_bias(inputs, share):
+    model = models.Model(models.Settings(1, "mlp", inputs=inputs), torch.tensor([0.8]))
+    assert model.head.bias.item() == pytest.approx(share * math.log(4))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -344,15 +345,27 @@ def test_each_bias_starts_at_its_labels_odds():
     assert train.load_model("even").head.bias.abs().max() <= 0.5
 
 
-def chosen(videos, processes=1, given=None, **changes):
-    return train.choose_recipe(given or {}, models.Settings(9, **changes), videos, processes)
+def chosen(videos, processes=1, given=None, classes=4716, **changes):
+    settings = models.Settings(classes, **changes)
+    return train.choose_recipe((given or {}) | changes, settings, videos, processes)
+
+
+def test_the_default_width_follows_the_data():
+    sizes = {(4_906_660, 4716): 1024, (3_888_919, 3862): 1024, (22_160, 527): 256, (9, 2): 64}
+    assert {(N, C): chosen(N, classes=C)[1].hidden for N, C in sizes} == sizes
+    assert chosen(9, given=train.AUTHORS)[1].hidden == chosen(9, encoder="mlp")[1].hidden == 1024
+    assert chosen(9, given={"schedule": "staircase"})[1].hidden == 1024
+    assert train.choose_recipe({}, models.Settings(2, hidden=7), 9, fine_tuning=True)[1].hidden == 7
 
 
 def test_defaults_follow_the_data_the_width_and_the_processes():
     recipe, settings = chosen(4_906_660)
     assert (recipe, settings.dropout) == (train.Recipe(5, 128, 1e-3, 1, weight_decay=0), 0)
     recipe, _ = chosen(100, hidden=64)
-    assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 32, 8e-3, 4)
+    assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 20, 8e-3, 4)
+    recipe, settings = chosen(22_160, classes=527, inputs="audio")  # as docs/training.md says
+    assert (recipe.epochs, recipe.lr, settings.dropout) == (16, 0.004, pytest.approx(0.2))
+    assert recipe.weight_decay * recipe.lr * 16 * 22_160 / 128 == pytest.approx(3)
     one, four = (chosen(40_000, processes=n)[0].weight_decay for n in (1, 4))
     assert four == pytest.approx(4 * one) and one > 0  # for a quarter of the steps
 

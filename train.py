@@ -41,6 +41,7 @@ from yt8m import AnyPath, InputError, Video
 # 1. The recipe.
 
 AUTHORS = {  # for five million videos, from their code's branch kunxu; --authors selects it
+    "hidden": 1024,
     "epochs": 5,
     "batch_size": 128,
     "lr": 0.001,
@@ -50,7 +51,7 @@ AUTHORS = {  # for five million videos, from their code's branch kunxu; --author
     # The rest switch off what we add for small datasets; docs/paper.md has every difference.
     "normalize": "l2",  # ours: frames scaled up, since tiny inputs learn slowly
     "prior_bias": False,  # ours: start at the labels' frequencies, which take long to learn
-    "head_rate": 1.0,  # ours: up to 4, since our head's weights start at zero, and may be few
+    "head_rate": 1.0,  # ours: up to 4, since a narrow model's head has few weights
     "dropout": 0.0,  # ours: up to 0.4, since we make more passes over fewer videos
     "weight_decay": 0.0,  # ours: some, for the same reason
 }
@@ -234,7 +235,7 @@ def average_crops(
     return (send(shares[..., None], frames.device) * measured).sum(1)
 
 
-# 4. Our defaults. With 1024 units and five million videos, they are nearly the authors'.
+# 4. Our defaults. On five million videos, they are nearly the authors'.
 
 
 def choose_recipe(
@@ -244,32 +245,33 @@ def choose_recipe(
     processes: int = 1,
     fine_tuning: bool = False,
 ) -> tuple[Recipe, models.Settings]:
-    """The flags that were `given`, and for the rest what suits this many videos and units."""
+    """The flags that were `given`, and for the rest what suits this much data."""
+    if given.get("schedule") == "staircase":  # it was made for their width, batches and one rate
+        given = {name: AUTHORS[name] for name in ("hidden", "batch_size", "head_rate")} | given
+    if "hidden" not in given and settings.encoder != "mlp" and not fine_tuning:
+        scale = min(1.0, videos * settings.classes / 1.5e10)  # 1 for all of YouTube-8M
+        settings = replace(settings, hidden=64 * math.ceil(16 * scale**0.2))  # 256 on AudioSet
+
     small = min(1.0, (40_000 / videos) ** (1 / 3))  # 1 up to 40,000 videos, 0.2 at five million
     narrow = min(4.0, (1024 / settings.hidden) ** 0.5)  # 1 at 1024 units, 2 at 256, 4 at 64
     rich = (settings.width / 1152) ** 0.5  # 1 for whole frames, 1/3 for audio alone
     passes, dropout, decay = 14 + 6 * rich, 0.1 + 0.3 * rich, 3.0
     if settings.encoder == "mlp":
         passes, dropout, decay = 20, 0.3, 4.5
-    if given.get("schedule") == "staircase":  # it was made for their batches and their one rate
-        given = {name: AUTHORS[name] for name in ("batch_size", "head_rate")} | given
-    crops = given.get("train_crops", 1)
 
     # Fewer videos need smaller batches and more passes. Fewer units can take a higher rate.
+    crops = given.get("train_crops", 1)
     batch_size = given.get("batch_size", min(128, max(8, videos // 40)))
-    steps_in_a_pass = videos / (batch_size * processes)
-    for_400_steps = min(40, 400 / steps_in_a_pass)
-    epochs = given.get("epochs", math.ceil(round(max(5, passes * small, for_400_steps)) / crops))
+    epochs = given.get("epochs", math.ceil(round(max(5, passes * small)) / crops))
     lr = 0.002 * max(0.5, small) * (1 if fine_tuning else narrow)
-    head_rate = max(narrow, 2 * small)
 
     # More passes need more regularising, and five need none. Over a run, the weights decay by
     # weight_decay × lr × steps, so we fix that product. A low rate or few steps never raise it.
     strength = min(1.0, max(0.0, (epochs * crops - 5) / (passes - 5)))
-    steps = max(400, epochs * crops * steps_in_a_pass)
+    steps = max(400, epochs * crops * videos / (batch_size * processes))
     weight_decay = 0.0 if fine_tuning else strength * decay / (max(lr, given.get("lr", 0)) * steps)
 
-    recipe = Recipe(epochs, batch_size, lr, head_rate, weight_decay)
+    recipe = Recipe(epochs, batch_size, lr, head_rate=narrow, weight_decay=weight_decay)
     settings = replace(settings, dropout=given.get("dropout", strength * dropout))
     return replace(recipe, **fields_of(Recipe, given)), settings
 

@@ -89,9 +89,8 @@ class Job:
         if split == "validate":
             report, baseline = predictions.report(), scoring.frequency_gap(predictions)
             folders.write_json(self.folder / "scores.json", report)
-            line += (
-                f"  {scoring.SUMMARY.format(**report)}  (label frequencies alone: {baseline:.3f})"
-            )
+            line += f"  {scoring.SUMMARY.format(**report)}"
+            line += f"  (label frequencies alone: {baseline:.3f})"
         say(line)
 
 

@@ -46,13 +46,16 @@ def as_command() -> Iterator[None]:
 def job(argv: Iterable[object], script: Script) -> Iterator[Job]:
     args = flags.parse(argv, script.recipe)
     args.command = shlex.join(["python", "train.py", *args.words])
-    args.given = (script.authors if args.authors else {}) | args.given
+    implied = dict(script.authors) if args.authors else {}
+    if args.demo:
+        implied |= {"classes": data.SYNTHETIC_CLASSES, "hidden": 64}
+    if args.init or args.predict:  # a run keeps its width
+        implied.pop("hidden", None)
+    args.given = implied | args.given
     with Machine(args.options).working() as machine, ExitStack() as end:
         if args.demo:
             args.data = end.enter_context(tempfile.TemporaryDirectory())
             data.synthesize(args.data)
-            narrow = {} if args.init or args.predict else {"hidden": 64}
-            args.given = {"classes": data.SYNTHETIC_CLASSES} | narrow | args.given
         files = shards.assign(args.data, args.told, training=not args.predict)
         if args.given.get("train_on_validation") and not args.predict:
             files = script.train_on_validation(files)
