@@ -1,10 +1,10 @@
 """Videos to batches: the crop, the epoch's order and padding. Also the synthetic dataset."""
 
-import itertools
 import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from plumbing.reading import splits
 from plumbing.reading.classes import for_reading
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Paths
-from plumbing.reading.workers import Loader, empty
+from plumbing.reading.workers import Epochs, empty
 from yt8m import AUDIO, RGB, AnyPath, Video, check_range
 
 # Section 4.2: keep one frame in `stride`, which is 5. Only the start is random.
@@ -74,6 +74,7 @@ class Videos:
     classes: int
     stride: int = 1  # 1 keeps every frame
     crops: int = 1  # of each video
+    training: bool = False  # prediction reads through `batch` too, so augment only if this is on
     labelled: bool = True  # False ignores the labels, which the extractor makes users invent
 
     def batch(self, plan: np.ndarray) -> Batch:
@@ -113,18 +114,6 @@ class Videos:
 # For a training loop of your own.
 
 
-class Epochs:
-    """Each `for` loop over this is the next epoch, with a new order and new crops."""
-
-    def __init__(self, videos: Videos, batch_size: int, workers: int, seed: int) -> None:
-        self.videos, self.batch_size, self.workers, self.seed = videos, batch_size, workers, seed
-        self.epochs = itertools.count()
-
-    def __iter__(self) -> Iterator[Batch]:
-        plan = plan_epoch(self.videos.index, self.seed, next(self.epochs))
-        return (batch for _, batch in Loader(self.videos, self.batch_size, self.workers).read(plan))
-
-
 def loader(
     files: Paths,
     batch_size: int = 128,
@@ -134,13 +123,14 @@ def loader(
     seed: int | None = None,
     stride: int = 5,
 ) -> Epochs:
-    """Shuffled batches of every record in one split's shards."""
+    """Shuffled batches of one split's shards. Each `for` loop over them is a new epoch."""
     check_range("batch_size", batch_size, 1)
     check_range("stride", stride, 1)
     index = splits.one_split(files, workers)
     classes = for_reading(index, classes, otherwise=yt8m.CLASSES[2017])
-    videos = Videos(index, classes, stride if crop else 1)
-    return Epochs(videos, batch_size, workers, secrets.randbits(31) if seed is None else seed)
+    videos = Videos(index, classes, stride if crop else 1, training=True)
+    plans = partial(plan_epoch, index, secrets.randbits(31) if seed is None else seed)
+    return Epochs(videos, batch_size, workers, plans)
 
 
 # The synthetic dataset, for the demo and the tests.

@@ -2,9 +2,9 @@
 
     1. the recipe    2. training    3. the ensemble    4. our defaults    5. calls from Python
 
-Every line is the paper or ordinary PyTorch, but for two helpers. `job` is what the flags ask for:
-checked videos, settings, a recipe and a device. `run` keeps the position, log and checkpoint.
-docs/edits.md shows how to change the loss, the optimiser, the schedule or the model.
+The models (Figures 1 and 2) are in models.py, the crop (Section 4.2) in data.py, GAP in gap.py.
+Two helpers come from plumbing/, which you can skip. `job` is what the flags ask for: videos,
+settings, a recipe and a device. `run` keeps the position, the log and the checkpoint.
 """
 
 import math
@@ -40,7 +40,7 @@ from yt8m import AnyPath, InputError, Video
 
 # 1. The recipe.
 
-AUTHORS = {  # for five million videos, from their code's branch kunxu; --authors selects it
+AUTHORS = {  # from their code's branch kunxu. --authors selects it in place of our defaults
     "hidden": 1024,
     "epochs": 5,
     "batch_size": 128,
@@ -49,22 +49,22 @@ AUTHORS = {  # for five million videos, from their code's branch kunxu; --author
     "clip": 1.0,
     "head_l2": 1e-8,
     # The rest switch off what we add for small datasets; docs/paper.md has every difference.
-    "normalize": "l2",  # ours: frames scaled up, since tiny inputs learn slowly
-    "prior_bias": False,  # ours: start at the labels' frequencies, which take long to learn
-    "head_rate": 1.0,  # ours: up to 4, since a narrow model's head has few weights
-    "dropout": 0.0,  # ours: up to 0.4, since we make more passes over fewer videos
-    "weight_decay": 0.0,  # ours: some, for the same reason
+    "normalize": "l2",  # our default scales frames up, since tiny inputs learn slowly
+    "prior_bias": False,  # our default starts at the labels' frequencies, which are slow to learn
+    "head_rate": 1.0,  # our default is up to 4, since a narrow model's head has few weights
+    "dropout": 0.0,  # our default is up to 0.4, since we make more passes over fewer videos
+    "weight_decay": 0.0,  # and we have some, for the same reason
 }
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. Each field is a flag. `choose_recipe` fills in those that are MISSING."""
+    """Each field is a flag: setting(default, help, low, high). `choose_recipe` fills MISSING."""
 
     epochs: int = setting(MISSING, "default: by the number of videos", 1, 100_000)
-    batch_size: int = setting(MISSING, "videos in a step, for each process (up to 128)", 1, 65_536)
+    batch_size: int = setting(MISSING, "for each process; default: 8 to 128 videos", 1, 65_536)
     lr: float = setting(MISSING, "the highest rate; default: by videos and width", 1e-12)
-    head_rate: float = setting(MISSING, "the head's rate over --lr; default: by width", 1e-6, 1000)
+    head_rate: float = setting(MISSING, "multiplies the head's --lr; default: by width", 1e-6, 1000)
     weight_decay: float = setting(MISSING, "decoupled; default: by the run's length", 0, 1000)
     schedule: Literal["linear", "staircase"] = setting("linear", "of the rate; see learning_rate")
     clip: float = setting(1.0, "the gradient's greatest norm", 1e-6)
@@ -82,7 +82,7 @@ def fit(*argv: object) -> Path:
     script = opening.Script(__file__, Recipe, AUTHORS, choose_recipe, train_on_validation)
     with opening.job(argv, script) as job:
         ensemble = job.trained or [job.save(train(job))]  # --predict brings trained models
-        for split in job.splits:  # validate, then test
+        for split in job.splits:  # write validate.csv with its scores, then test.csv
             job.submit(split, *predict(ensemble, job, split, job.machine.options.crops))
     return job.folder
 
@@ -97,28 +97,35 @@ def train(job: Job) -> nn.Module:
     network = job.machine.parallel(model)  # the model itself, unless torchrun started several
 
     optimizer = adam(model, recipe)
+    # job.at(step) is the share of the run that is done, and the number of videos seen.
     schedule = LambdaLR(optimizer, lambda step: learning_rate(recipe, *job.at(step)) / recipe.lr)
     dtype = job.machine.precision(model)  # 16 bits, where that is faster
     scaler = GradScaler(device.type, init_scale=1024, enabled=dtype == torch.float16)
 
-    # Whatever has a state_dict goes here. It is saved as we go, and restored if the run continues.
+    # These are saved as we go. When a stopped run continues, all else starts afresh.
     with job.keeping(model, optimizer, schedule, scaler) as run:
         for epoch in run.epochs():
             model.train()
             # Section 4.2: the plan gives each video a place in the order, and a random start.
-            # A batch holds the crops from those starts (data.random_crops), padded to one length.
+            # If the model crops, a batch holds every fifth frame from there (data.Videos.batch).
             for batch in run.batches(data.plan_epoch(videos, recipe.seed, epoch)):
-                frames = send(batch.frames, device)  # (B, T, 1152) bytes
+                frames = send(batch.frames, device)  # (B, T, 1152) as stored, and padded
                 labels = send(batch.labels, device).float()  # (B, classes)
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     logits = network(frames, batch.lengths)  # Figures 1 and 2: (B, classes)
-                loss = cross_entropy(logits, labels) / recipe.batch_size
+                loss = cross_entropy(logits, labels) / recipe.batch_size  # even in a smaller batch
                 loss = loss + head_penalty(model, recipe)
                 train_step(loss, model, optimizer, scaler, recipe.clip)
                 schedule.step()
                 run.log(loss, logits, batch.labels)  # the batch's GAP is all the authors watched
             run.end_epoch(validate(model, job))
     return model  # this is what is saved, and what is scored
+
+
+def label_frequencies(videos: Index, classes: int) -> Tensor:
+    """The share of the videos that have each label, where our head starts."""
+    counts = np.bincount(videos.labels, minlength=classes).clip(max=len(videos))
+    return torch.from_numpy((counts + 1) / (len(videos) + 2))  # as if seen once more, and once not
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -173,7 +180,7 @@ def learning_rate(recipe: Recipe, done: float, videos: int) -> float:
 
 
 def validate(model: models.Model, job: Job) -> float | None:
-    """GAP of a sample of the validation videos, from one crop. All took the authors ten hours."""
+    """GAP of up to 5,000 validation videos, on one crop. A full pass took the authors 10 hours."""
     if not job.videos.validate:
         return None
     _, predictions = predict([model], job, "sample", crops=1)
@@ -181,7 +188,7 @@ def validate(model: models.Model, job: Job) -> float | None:
 
 
 def train_on_validation(files: Files) -> Files:
-    """As the authors did. The last tenth of the shards stays out, so that there is a score."""
+    """For its flag, as the authors did. The last tenth stays out, so that there is a score."""
     if len(files["validate"]) < 2:
         raise InputError("--train-on-validation needs two validation shards or more; drop the flag")
     cut = len(files["validate"]) - math.ceil(len(files["validate"]) / 10)
@@ -220,7 +227,7 @@ def average_crops(
     crops: int | None = None,
     measure: Callable[[models.Model, Tensor, Tensor], Tensor] = probabilities_of,
 ) -> Tensor:
-    """(B, classes): the mean over the first `crops`. All together cover each frame once."""
+    """(B, classes): the mean of model(frames[:, s::5]).sigmoid() over the starts s < `crops`."""
     (B, T, _), stride = frames.shape, model.settings.crop_stride
     if stride == 1:
         return measure(model, frames, lengths)
@@ -235,7 +242,8 @@ def average_crops(
     return (send(shares[..., None], frames.device) * measured).sum(1)
 
 
-# 4. Our defaults. On five million videos, they are nearly the authors'.
+# 4. Our defaults, fitted on small datasets and not in the paper. On five million videos,
+# their width, epochs, batch and highest rate are the authors'.
 
 
 def choose_recipe(
@@ -274,12 +282,6 @@ def choose_recipe(
     recipe = Recipe(epochs, batch_size, lr, head_rate=narrow, weight_decay=weight_decay)
     settings = replace(settings, dropout=given.get("dropout", strength * dropout))
     return replace(recipe, **fields_of(Recipe, given)), settings
-
-
-def label_frequencies(videos: Index, classes: int) -> Tensor:
-    """The share of the videos that have each label, where the head starts."""
-    counts = np.bincount(videos.labels, minlength=classes).clip(max=len(videos))
-    return torch.from_numpy((counts + 1) / (len(videos) + 2))  # as if seen once more, and once not
 
 
 # 5. Calls from Python, beside `fit`, and the command.

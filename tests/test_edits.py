@@ -1,6 +1,7 @@
 """Changing the code."""
 
 import glob
+import multiprocessing
 import os
 import re
 import shutil
@@ -243,12 +244,42 @@ def test_an_ordinary_edit_takes_effect_and_survives_interruptions(toy, trained, 
     argv = "--data", toy, *TINY
     alone = train.fit(*argv, "--out", "alone")
     assert scores_in(alone / "test.csv") != scores_in(trained / "test.csv")
-    for step in (4,) if "break" in diff else (4, 9, 13):  # 9 is the first epoch's last
+    for step in (4,) if diff == OTHERS[-1] else (4, 9, 13):  # 9 is the first epoch's last
         interrupt(command, *argv, step=step)
     command(*argv)
     assert_same_run("runs/attention-1", alone)
     for again in ["--predict", alone, "--device", "cpu"], [*TINY, "--out", alone]:
         assert report(train.fit("--data", toy, *again)) == report("runs/attention-1")
+
+
+def test_augmentation_in_data_py_is_the_same_with_any_workers(toy, trained, edit):
+    noise = "rgb = rgb // np.random.randint(1, 3) if self.training else rgb"
+    line = "                frames[row, : len(rgb), :RGB] = rgb"
+    edit(data, line, f"                {noise}\n{line}")
+    alone = train.fit("--data", toy, *TINY, "--out", "alone")
+    interrupt(command, "--data", toy, *TINY)
+    if multiprocessing.get_all_start_methods()[0] == "fork":  # only then do workers see the edit
+        interrupt(command, "--data", toy, *TINY, "--workers", 2, step=12)
+    command("--data", toy, *TINY)
+    assert_same_run("runs/attention-1", alone)
+    assert report(alone) != report(trained)
+    assert report(train.fit("--data", toy, "--predict", trained, "--device", "cpu")) == report(
+        trained
+    )
+
+
+def test_an_encoder_that_mixes_up_the_videos_is_refused(toy, edit):
+    edit(models, "return self.pool(outputs, packing.lengths)", "return x[: len(outputs)]")
+    assert "its place in the batch" in refused("--data", toy, *TINY)
+
+
+def test_a_stock_transformer_layer_predicts(toy, edit):
+    layer = "nn.TransformerEncoderLayer(width, 2, 8, batch_first=True)"
+    edit(
+        models, "        self.attention = None", f"        self.attention, self.mix = None, {layer}"
+    )
+    edit(models, "return picked.mean(1)", "return self.mix(picked).mean(1)")
+    assert report(train.fit("--data", toy, *TINY))["videos"] == 26
 
 
 def test_the_page_compares_an_edit_over_three_seeds(edit, monkeypatch, capsys):

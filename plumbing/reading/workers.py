@@ -4,9 +4,13 @@ import atexit
 import copy
 import math
 import os
+import random
 import signal
 import threading
+import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,10 +33,12 @@ class Loader:
         pin_memory: bool = False,
         rank: int = 0,  # under torchrun, this is one of `world` processes that share each step
         world: int = 1,
+        seeded: bool = False,
     ) -> None:
         self.videos, self.rank, self.world = videos, rank, world
         self.step_size = math.ceil(batch_size / videos.crops) * world
-        self.workers = Workers(videos.batch, workers, pin_memory)
+        read = partial(seeded_batch, videos) if seeded else videos.batch
+        self.workers = Workers(read, workers, pin_memory)
 
     def read(self, plan: np.ndarray) -> Iterator[tuple[int, Any]]:
         """For each step: how many videos all the processes take, and our batch."""
@@ -47,6 +53,33 @@ class Loader:
         """Every process must step: one that gets no video repeats the first."""
         ours = np.array_split(step, self.world)[self.rank]
         return ours if len(ours) else step[:1]
+
+
+@dataclass
+class Epochs:
+    """Each `for` loop over this reads the next epoch's plan."""
+
+    videos: Any
+    batch_size: int
+    workers: int
+    plan_of: Callable[[int], np.ndarray]
+    begun: int = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        plan, self.begun = self.plan_of(self.begun), self.begun + 1
+        return (batch for _, batch in Loader(self.videos, self.batch_size, self.workers).read(plan))
+
+
+def seeded_batch(videos: Any, plan: np.ndarray) -> Any:
+    """An edit's random numbers then depend on the plan, whichever worker reads it."""
+    seed_cpu(zlib.crc32(plan.tobytes()))
+    return videos.batch(plan)
+
+
+def seed_cpu(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 class Workers:

@@ -10,6 +10,7 @@ Fixed when a run begins:
 Changed by training:
     progress, finished
     weights                     of the model in training, and at the end of the one it returned
+    gradients                   any that an edit has accumulated, and not yet stepped with
     kept                        the states of the optimiser and the rest; see states.py
     probe                       see weights.py; None before format 3
 """

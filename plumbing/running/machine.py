@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import nn
 
 import models
-from plumbing.reading.workers import STOP_SIGNALS
+from plumbing.reading.workers import STOP_SIGNALS, seed_cpu
 from plumbing.running.flags import Options
 from plumbing.terminal import naming_the_file, say
 from yt8m import InputError
@@ -79,11 +79,9 @@ class Machine:
     def seed(self, *numbers: int) -> None:
         """Make this process's random numbers depend on `numbers` and its rank alone."""
         seed = hash((*numbers, self.rank)) % 2**63
-        torch.default_generator.manual_seed(seed)
+        seed_cpu(seed)
         if self.cuda:
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        np.random.seed(seed % 2**32)  # an edit may draw from these two
-        random.seed(seed)
 
     @contextmanager
     def working(self) -> Iterator[Self]:
@@ -95,6 +93,8 @@ class Machine:
             for switch in backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul:
                 stack.callback(set_precision, switch, switch.fp32_precision)
                 switch.fp32_precision = "ieee"  # where we ask for float32, we mean it
+            stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+            backends.mha.set_fastpath_enabled(False)  # a Transformer's fails in a CPU's autocast
             stack.enter_context(torch.random.fork_rng([self.device.index] if self.cuda else []))
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(random.setstate, random.getstate())

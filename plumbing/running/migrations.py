@@ -27,7 +27,8 @@ def from_format_3(old: Saved) -> Saved:
     """It kept one optimiser's moments and a scaler, and its schedule had no state."""
     kept = {name: {"state": state, "param_groups": []} for name, state in old["optimizer"].items()}
     kept |= {"GradScaler": old["scaler"], "LambdaLR": {"last_epoch": old["progress"]["step"]}}
-    return old | {"kept": kept, "finished": old["progress"]["epoch"] >= old["recipe"]["epochs"]}
+    finished = old["progress"]["epoch"] >= old["recipe"]["epochs"]
+    return old | {"kept": kept, "gradients": {}, "finished": finished}
 
 
 def from_format_2(old: Saved) -> Saved:

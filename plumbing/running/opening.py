@@ -160,10 +160,10 @@ def choose_model(
 def training_loader(
     videos: Splits, settings: models.Settings, recipe: Any, machine: Machine
 ) -> Loader:
-    cropped = data.Videos(videos.train, settings.classes, settings.crop_stride, recipe.train_crops)
-    return Loader(
-        cropped, recipe.batch_size, machine.workers, machine.cuda, machine.rank, machine.world
-    )
+    stride, crops = settings.crop_stride, recipe.train_crops
+    cropped = data.Videos(videos.train, settings.classes, stride, crops, training=True)
+    place = machine.workers, machine.cuda, machine.rank, machine.world
+    return Loader(cropped, recipe.batch_size, *place, seeded=True)
 
 
 def announce(videos: Splits, folder: Path, finished: bool) -> None:

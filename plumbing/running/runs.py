@@ -106,6 +106,9 @@ class Run:
         model, self.kept = weights.unwrap(wrapped), states.by_name(others)
         if self.saved:
             model.load_state_dict(self.saved["weights"])
+            for name, weight in model.named_parameters():
+                if name in self.saved["gradients"]:
+                    weight.grad = self.saved["gradients"][name].to(weight.device)
             for name, thing in sorted(self.kept.items(), key=optimizers_first):
                 if name in self.saved["kept"]:
                     states.load(thing, self.saved["kept"][name], model)
@@ -123,6 +126,11 @@ class Run:
         self.next_save = time.monotonic() + SAVE_SECONDS
         with self.machine.deferring_signals():
             yield self
+
+    @property
+    def step(self) -> int:
+        """The batches so far, over all epochs."""
+        return self.progress.step
 
     def epochs(self) -> Iterator[int]:
         """Those that are still to do."""
@@ -143,6 +151,7 @@ class Run:
             asked = time.monotonic()
             taken, batch = next(steps)
             self.meter.waited += time.monotonic() - asked
+            self.machine.seed(self.recipe["seed"], now.step)  # so that chance can resume
             lr = next((float(o.param_groups[0]["lr"]) for o in self.all_kept(Optimizer)), math.nan)
             yield batch
             self.end_step(taken, lr, last=now.position + taken == len(plan))
@@ -186,7 +195,6 @@ class Run:
             except NotWritten as error:
                 say(f"{error}. Training goes on, and the next save will try again")
         self.machine.agree_to_go_on()
-        self.machine.seed(self.recipe["seed"], self.progress.step)  # so that chance can resume
 
     def end_step(self, taken: int, lr: float, last: bool) -> None:
         now, crops = self.progress, taken * self.loader.videos.crops
@@ -266,10 +274,12 @@ class Run:
         copy = final or weights.saved_copy(model)
         self.check_finite([weight.detach().sum().float() for weight in copy.parameters()])
         now.seconds = started - self.began
+        pending = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
         changing = {
             "progress": states.plain(vars(now), "the log"),
             "finished": bool(final),
             "weights": states.state_of(copy, copy),
+            "gradients": states.plain(pending, "the model"),
             "kept": {name: states.state_of(thing, model) for name, thing in self.kept.items()},
             "probe": weights.probe(copy),
         }

@@ -1,4 +1,4 @@
-"""Saving and restoring whatever has a `state_dict`, as types that load without running code."""
+"""Saving and restoring what the loop hands over, as types that load without running code."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ def by_name(things: Iterable[Any]) -> dict[str, Any]:
     named = {}
     for thing in things:
         name = type(thing).__name__
-        if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
-            raise InputError(f"a run cannot keep a {name}; give it state_dict and load_state_dict")
+        if not (isinstance(thing, dict) or hasattr(thing, "load_state_dict")):
+            raise InputError(f"a run cannot keep a {name}; put it in a dict, and keep that")
         while name in named:
             name += "'"
         named[name] = thing
@@ -26,7 +26,7 @@ def by_name(things: Iterable[Any]) -> dict[str, Any]:
 
 
 def state_of(thing: Any, model: nn.Module) -> Any:
-    state = thing.state_dict()
+    state = thing if isinstance(thing, dict) else thing.state_dict()
     if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
         names = names_in(thing, model)
         groups = [g | {"params": [names[n] for n in g["params"]]} for g in state["param_groups"]]
@@ -47,6 +47,8 @@ def load(thing: Any, state: Any, model: nn.Module) -> None:
         thing.load_state_dict({"state": moments, "param_groups": groups})
     elif isinstance(thing, LambdaLR):  # a function of the step, which may have been edited
         LambdaLR.__init__(thing, thing.optimizer, thing.lr_lambdas, state["last_epoch"] - 1)
+    elif isinstance(thing, dict):
+        thing.update(state)
     elif state:  # a scaler that was idle has none
         thing.load_state_dict(state)
 

@@ -1,7 +1,7 @@
 """Weights are used only with code that computes what they were trained for."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -75,19 +75,25 @@ def check_agreement(saved: list[Tensor], model: models.Model) -> None:
     """Whether the model computes what its saved copy does."""
     if not all(output.isfinite().all() for output in saved):
         raise InputError("the model's output is not finite; see that it reads no padding")
-    if not same_outputs(saved, probe(model)):
+    if not same_outputs(saved, now := probe(model)):
         raise InputError(
             f"the model on {model.gain.device} and its saved copy on the CPU disagree; keep all "
             "that is random in parameters or saved buffers, and after a change to the LSTM's "
             "cell, take the cuDNN shortcut out of LSTM.forward"
         )
+    if not same_outputs(now, probe(model, order=[3, 1, 0, 2])):
+        raise InputError(
+            "a video's output changes with its place in the batch; packed frames are sorted by "
+            "length, so take a video's outputs from packing.restore_padding"
+        )
 
 
-def probe(model: models.Model) -> list[Tensor]:
+def probe(model: models.Model, order: Sequence[int] = range(4)) -> list[Tensor]:
     """The descriptors and logits of the made-up videos, in float32."""
-    frames = FRAMES.to(model.gain.device)
+    frames, lengths = FRAMES[[*order]].to(model.gain.device), LENGTHS[[*order]]
     with evaluating(model), models.in_float32(frames):
-        return [model.describe(frames, LENGTHS).cpu(), model(frames, LENGTHS).cpu()]
+        outputs = model.describe(frames, lengths), model(frames, lengths)
+    return [output.cpu()[torch.tensor(order).argsort()] for output in outputs]
 
 
 def same_outputs(then: list[Tensor], now: list[Tensor]) -> bool:
