@@ -136,6 +136,29 @@ def test_lstm_outputs_and_gradients_match_pytorch(both_ways):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (ours, theirs)))
 
 
+@pytest.mark.parametrize(
+    "name, width, stride, directions, points, normalised",
+    [
+        ("prototype", 1152, 1, 1, 1, False),
+        ("visual", 1024, 1, 1, 1, False),
+        ("cropped", 1152, 5, 1, 1, False),
+        ("bilstm", 1152, 5, 2, 1, False),
+        ("layernorm", 1152, 5, 2, 1, True),
+        ("attention", 1152, 5, 2, 3, False),
+    ],
+)
+def test_the_rows_of_table_2(name, width, stride, directions, points, normalised):
+    model = models.build(name, classes=2, hidden=400)
+    first, _ = model.encoder.layers
+    assert (first.stock.input_size, model.settings.crop_stride) == (width, stride)
+    assert (first.directions, model.encoder.points) == (directions, points)
+    assert (first.layer_norm, first.stock.bias) == (normalised, not normalised)
+    if normalised:  # the forget gate's shift starts at 1
+        assert first.gate_shift[0].view(4, -1).mean(1).tolist() == pytest.approx(
+            [0, 1, 0, 0], abs=0.03
+        )
+
+
 def test_three_points_of_seven_frames():
     frames = models.pooling_frames(torch.tensor([7, 1]), points=3) + 1
     assert frames[0].T.tolist() == [[3, 5, 7], [5, 3, 1]] and (frames[1] == 1).all()
