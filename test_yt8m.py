@@ -78,7 +78,8 @@ def plain_model(model, stored):
         points = torch.cat(passes, 1)[[step - 1 for step in steps]]
         weights = torch.ones(s.points) / s.points
         if s.pooling == "adaptive":
-            weights = encoder.attention(points.flatten()).softmax(0)
+            first, _, second = encoder.attention
+            weights = second(first(points.flatten()).tanh()).softmax(0)
         descriptor = weights @ points
     experts = (model.head.weight @ descriptor + model.head.bias).sigmoid()
     if s.head == "logistic":
@@ -245,6 +246,23 @@ def test_mixed_precision_stays_near_float32(name):
     assert 0 < (results[0] - results[1]).norm() < 0.1 * results[0].norm()
 
 
+def test_the_mean_frame_and_the_predicting_head_stay_float32():
+    frames, lengths = random_batch([5, 3])
+    model, means = (
+        models.build("mlp", classes=999, hidden=8).eval(),
+        models.mean_frame(frames, lengths),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert models.mean_frame(frames, lengths).equal(means)
+        assert len(model(frames, lengths)[0].unique()) > 990
+
+
+def test_the_two_experts_learn_different_things():
+    model = models.Model(models.Settings(1, hidden=8, head="moe"), torch.tensor([0.1]))
+    model(*random_batch([5, 3])).sum().backward()
+    assert not torch.equal(*model.head.weight.grad)
+
+
 def test_layer_norm_has_finite_gradients_on_silence():
     frames, lengths = random_batch([60, 50])
     frames[..., 1024:] = 0
@@ -285,6 +303,7 @@ def test_an_epoch_gives_each_video_once_with_new_crops(toy, workers):
             for id, frames, length, labels in zip(*batch, strict=True):
                 whole = np.hstack([videos[id].rgb, videos[id].audio])
                 (start,) = [s for s in range(5) if np.array_equal(whole[s::5], frames[:length])]
+                assert not frames[length:].any()
                 assert length and labels.nonzero()[:, 0].tolist() == sorted(videos[id].labels)
                 starts.append((id, start))
         assert sorted(id for id, _ in starts) == sorted(videos)
@@ -359,6 +378,38 @@ def test_two_processes_get_the_gradient_of_one_with_twice_the_batch():
     torch.testing.assert_close(*states)  # after one step, Adam holds a tenth of the gradient
 
 
+def test_the_loop_follows_its_seed_and_switches_dropout(toy, monkeypatch):
+    def spy(model, frames, lengths, usual=models.Model.forward):
+        calls.append((torch.is_grad_enabled(), model.training, lengths.tolist()))
+        starts.append(model.encoder.layers[0].stock.weight_hh_l0.sum().item())
+        return usual(model, frames, lengths)
+
+    monkeypatch.setattr(models.Model, "forward", spy)
+    seen = []
+    for seed in 0, 1:
+        calls, starts = [], []
+        run = train.fit("--data", toy, *TINY, "--seed", seed)
+        assert all(learning == dropping for learning, dropping, _ in calls)
+        steps = [lengths for learning, _, lengths in calls if learning]
+        assert len(steps) == 20 and steps[:10] != steps[10:]
+        seen.append((starts[0], steps))
+    assert seen[0][0] != seen[1][0] and seen[0][1] != seen[1][1]
+    one_crop = train.fit("--data", toy, "--predict", run, "--crops", 1, "--device", "cpu")
+    assert float(rows(run / "log.csv")[-1]["validation_gap"]) == report(one_crop)["gap"]
+
+
+def test_the_gradient_is_clipped_at_its_true_scale():
+    model = nn.Linear(1, 1, bias=False)
+    start, optimizer = model.weight.item(), torch.optim.SGD(model.parameters(), lr=1)
+    train.train_step(3 * model.weight.sum(), model, optimizer, torch.amp.GradScaler("cpu"), clip=2)
+    assert model.weight.item() == pytest.approx(start - 2, abs=1e-5)
+
+
+def test_training_on_validation_keeps_the_last_tenth():
+    files = train.train_on_validation({"train": [-1], "validate": [*range(21)]})
+    assert files == {"train": [*range(-1, 18)], "validate": [18, 19, 20]}
+
+
 def test_each_bias_starts_at_its_labels_odds():
     shard("a", *(video(str(n), [0, 1] if n < 2 else [0]) for n in range(8)))
     still = "--data", "a", "--classes", 3, "--hidden", 2, "--epochs", 1, "--lr", 1e-12
@@ -391,6 +442,16 @@ def test_defaults_follow_the_data_the_width_and_the_processes():
     assert recipe.weight_decay * recipe.lr * 16 * 22_160 / 128 == pytest.approx(3)
     one, four = (chosen(40_000, processes=n)[0].weight_decay for n in (1, 4))
     assert four == pytest.approx(4 * one) and one > 0  # for a quarter of the steps
+
+
+def test_defaults_for_the_mlp_several_crops_fine_tuning_and_few_steps():
+    recipe, settings = chosen(12_800, encoder="mlp")  # 2,000 steps
+    assert (settings.dropout, recipe.weight_decay * recipe.lr * 2000) == pytest.approx((0.3, 6))
+    recipe, settings = chosen(12_800, given={"train_crops": 5})
+    assert (recipe.epochs, settings.dropout) == (4, pytest.approx(0.4))
+    recipe, _ = train.choose_recipe({}, models.Settings(2, hidden=64), 12_800, fine_tuning=True)
+    assert (recipe.lr, recipe.weight_decay) == (0.002, 0)
+    assert chosen(8)[0].weight_decay == chosen(80)[0].weight_decay  # both count as 400 steps
 
 
 def test_no_rate_makes_the_weights_decay_more():

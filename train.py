@@ -265,7 +265,7 @@ def choose_recipe(
     rich = (settings.width / 1152) ** 0.5  # 1 for whole frames, 1/3 for audio alone
     passes, dropout, decay = 14 + 6 * rich, 0.1 + 0.3 * rich, 3.0
     if settings.encoder == "mlp":
-        passes, dropout, decay = 20, 0.3, 4.5
+        passes, dropout, decay = 20, 0.3, decay * (1 + rich)
 
     # Fewer videos need smaller batches and more passes. Fewer units can take a higher rate.
     crops = given.get("train_crops", 1)
