@@ -334,6 +334,7 @@ def test_a_run_folder_is_never_overwritten(toy, trained, capsys):
     assert "--clip was 1.0, now 2.0" in refused(*again, "--clip", 2)
     assert "train shards differ (more)" in refused(*again, "--train", shard("more", video()))
     assert "holds a run" in refused("--data", toy, "--predict", trained, "--out", trained)
+    assert {*trained.iterdir()} == {*before}
     command(*again)
     assert f"trains nothing; to train further, use --init {trained}" in capsys.readouterr().out
     assert {file: file.read_bytes() for file in trained.iterdir()} == before

@@ -11,7 +11,6 @@ from typing import Any, Literal, get_args, get_origin
 import models
 from models import check_values, setting
 from plumbing.terminal import Parser
-from yt8m import InputError
 
 PATHS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "PATH"}
 
@@ -27,8 +26,6 @@ class Options:
 
     def __post_init__(self) -> None:
         check_values(Options, vars(self))
-        if self.device and not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", self.device):
-            raise InputError(f"there is no --device {self.device}; give cpu, cuda or cuda:N")
 
 
 def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
@@ -59,6 +56,8 @@ def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
     args.told = {"train": args.train, "validate": args.validate, "test": args.test}
     if args.demo == any([args.data, *args.told.values()]):
         parser.error("give either shards, with --data PATH, or --demo")
+    if args.device and not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", args.device):
+        parser.error(f"--device {args.device} is not cpu, cuda or cuda:N")
     values = {name: value for name, value in vars(args).items() if value is not None}
     args.options = Options(**fields_of(Options, values))
     args.given = fields_of(models.Settings, values) | fields_of(recipe, values)

@@ -56,8 +56,6 @@ def taken(
         if machine.rank == 0:
             chosen = unfinished(name, mark, stack) if mark and not out else None
             chosen = chosen or stack.enter_context(locked(out or next_folder(name)))
-            if mark:
-                (chosen / mark.name).write_text(mark.code if mark.by_command and not out else "")
         folder = Path(machine.share(str(chosen))[0])  # the others read it only once it is ours
         yield folder
         for file in folder.glob(".unfinished-*") if chosen else []:
@@ -123,11 +121,10 @@ def writable(folder: Path) -> Iterator[None]:
 @contextmanager
 def fresh(folder: Path, machine: Machine) -> Iterator[None]:
     """Earlier results move aside together. If they all come out the same, the copies go."""
-    names = "validate.csv", "test.csv", "scores.json"
-    group = [
-        folder / name for name in (names if (folder / NAME).exists() else (*names, "settings.json"))
-    ]
-    earlier = move_aside(group) if machine.rank == 0 else {}
+    names = ["validate.csv", "test.csv", "scores.json"]
+    if not (folder / NAME).exists():  # else it is the run's
+        names.append("settings.json")
+    earlier = move_aside([folder / name for name in names]) if machine.rank == 0 else {}
     try:
         yield
     finally:

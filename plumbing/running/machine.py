@@ -61,11 +61,8 @@ class Machine:
             raise InputError(f"PyTorch can use no GPU {self.device}; {fix}, or use --device cpu")
         # A CPU's cores are better spent on the model. And a worker that is not forked runs the
         # caller's script again, which may have no `__main__` guard.
-        method = (
-            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-        )
         spare = max(1, min(8, usable_cores() // neighbours - 1))
-        unasked = spare if self.cuda and (IS_COMMAND.get() or method == "fork") else 0
+        unasked = spare if self.cuda and (IS_COMMAND.get() or processes_fork()) else 0
         self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
@@ -90,7 +87,8 @@ class Machine:
             if self.cuda:
                 stack.enter_context(torch.cuda.device(self.device))
             backends: Any = torch.backends
-            for switch in backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul:
+            cudnn = backends.cudnn
+            for switch in cudnn.rnn, cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul:
                 stack.callback(set_precision, switch, switch.fp32_precision)
                 switch.fp32_precision = "ieee"  # where we ask for float32, we mean it
             stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
@@ -243,6 +241,11 @@ def fast_precision(device: torch.device, model: nn.Module) -> torch.dtype:
     # Emulated, bfloat16 is slower than float32. PyTorch can tell from 2.11 on.
     avx = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
     return torch.bfloat16 if avx and device.type == "cpu" else torch.float32
+
+
+def processes_fork() -> bool:
+    default = multiprocessing.get_all_start_methods()[0]
+    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
 
 
 def usable_cores() -> int:

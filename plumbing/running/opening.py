@@ -46,6 +46,7 @@ def as_command() -> Iterator[None]:
 def job(argv: Iterable[object], script: Script) -> Iterator[Job]:
     args = flags.parse(argv, script.recipe)
     args.command = shlex.join(["python", "train.py", *args.words])
+    args.code = None if args.predict else code.digest_of(script.file)  # before indexing takes hours
     implied = dict(script.authors) if args.authors else {}
     if args.demo:
         implied |= {"classes": data.SYNTHETIC_CLASSES, "hidden": 64}
@@ -83,11 +84,12 @@ def training(args: Namespace, script: Script, videos: Splits, machine: Machine) 
 
     float32 = args.options.float32
     about = checkpoints.begin(settings, recipe, videos.train, vocabulary, parent, float32)
-    about |= {"flags": [*given], "command": args.command, "code": code.digest_of(script.file)}
-    if parent and not (args.out and (args.out / NAME).exists()):  # a begun run keeps its shards
-        splits.trained_on(videos.train, checkpoints.seen_by(parent), own=False)  # checks the ids
+    about |= {"flags": [*given], "command": args.command, "code": args.code}
+    begun = args.out and (args.out / NAME).exists()  # then it must keep its shards as they are
+    if parent and theirs and not begun:  # check the ids
+        splits.trained_on(videos.train, checkpoints.seen_by(parent), own=not theirs.release)
     videos = splits.without_seen(videos, checkpoints.seen_by(about), own=not vocabulary.release)
-    mark = folders.Mark(checkpoints.digest_of_run(about), about["code"], IS_COMMAND.get())
+    mark = folders.Mark(checkpoints.digest_of_run(about), args.code, IS_COMMAND.get())
     with folders.taken(args.out, name, machine, mark) as folder, ExitStack() as end:
         saved, trained = {}, []
         if (folder / NAME).exists():
@@ -98,6 +100,8 @@ def training(args: Namespace, script: Script, videos: Splits, machine: Machine) 
             settings = model.settings
             recipe = script.recipe(**fields_of(script.recipe, about["recipe"]))
             trained = [weights.to_device(model, machine)] if saved["finished"] else []
+        if machine.rank == 0:
+            (folder / mark.name).write_text(args.code if mark.by_command and not args.out else "")
         end.enter_context(folders.fresh(folder, machine))
         run = Run(folder, about, saved, training_loader(videos, settings, recipe, machine), machine)
         announce(videos, folder, finished=bool(trained))
