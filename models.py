@@ -170,9 +170,7 @@ def start_at_prior(head: nn.Linear, settings: Settings, frequencies: Tensor | No
     if isinstance(head, MixtureOfExperts):
         head.gates.weight.data /= 10  # nearly even; if quite even, the experts would stay twins
         frequencies = (1.5 * frequencies).clamp(max=0.99)  # the third expert always says no
-    # A large MLP does better if it learns most of that by itself: it gets a tenth at 1152 × 1024.
-    share = 1 / (1 + settings.width * settings.hidden / 2**17) if settings.encoder == "mlp" else 1
-    head.bias.data.view(-1, settings.classes).copy_(share * frequencies.logit())
+    head.bias.data.view(-1, settings.classes).copy_(frequencies.logit())
 
 
 # The paper's first model: average the frames, then classify the average.

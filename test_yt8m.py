@@ -4,6 +4,7 @@ import gc
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -206,12 +207,6 @@ def test_a_new_head_gives_each_label_its_frequency(head):
     model = models.Model(models.Settings(3, hidden=8, head=head), frequencies)
     probabilities = model(*random_batch([4, 3])).sigmoid()
     torch.testing.assert_close(probabilities, frequencies.expand(2, 3), rtol=0.02, atol=0)
-
-
-@pytest.mark.parametrize("inputs, share", [("both", 0.1), ("audio", 0.5)])
-def test_a_large_mlp_starts_with_a_part_of_the_bias(inputs, share):
-    model = models.Model(models.Settings(1, "mlp", inputs=inputs), torch.tensor([0.8]))
-    assert model.head.bias.item() == pytest.approx(share * math.log(4))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -419,6 +414,14 @@ def test_each_bias_starts_at_its_labels_odds():
     assert train.load_model("even").head.bias.abs().max() <= 0.5
 
 
+@pytest.mark.parametrize("steps, share", [(1, 0.998), (1000, 0.298), (10_000, 0.0407)])
+def test_the_longer_an_mlp_trains_the_less_of_the_bias_it_is_given(steps, share):
+    videos = SimpleNamespace(train=indexed(shard("a", video("x", [0]), video("y", [0]))))
+    settings, recipe = models.Settings(1, "mlp"), SimpleNamespace(lr=0.002)
+    job = SimpleNamespace(videos=videos, settings=settings, recipe=recipe, steps=steps)
+    assert train.prior(job).logit().item() == pytest.approx(share * math.log(3), 0.01)
+
+
 def chosen(videos, processes=1, given=None, classes=4716, **changes):
     settings = models.Settings(classes, **changes)
     return train.choose_recipe((given or {}) | changes, settings, videos, processes)
@@ -466,6 +469,7 @@ def test_no_rate_makes_the_weights_decay_more():
         "--hidden 64 --lr 1e-4 --epochs 60",
         "--hidden 64 --lr 1e-7",
         "--hidden 1",
+        "--lr 1e-5 --epochs 3",
         "--hidden 8 --batch-size 1 --epochs 7",
         "--hidden 32 --batch-size 100 --epochs 100",
         "--hidden 4 --lr 1e-5 --model attention --epochs 10",

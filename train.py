@@ -30,7 +30,6 @@ import data
 import gap
 import models
 from models import send, setting
-from plumbing.reading.index import Index
 from plumbing.reading.shards import Files, Paths
 from plumbing.running import calls, opening
 from plumbing.running.calls import Found
@@ -91,7 +90,7 @@ def train(job: Job) -> nn.Module:
     recipe, videos, device = job.recipe, job.videos.train, job.machine.device
 
     torch.default_generator.manual_seed(recipe.seed)
-    model = models.Model(job.settings, label_frequencies(videos, job.settings.classes))
+    model = models.Model(job.settings, prior(job))
     model.load_state_dict(job.inherited, strict=False)  # none, unless --init fine-tunes a run
     model.to(device)
     network = job.machine.parallel(model)  # the model itself, unless torchrun started several
@@ -120,12 +119,6 @@ def train(job: Job) -> nn.Module:
                 run.log(loss, logits, batch.labels)  # the batch's GAP is all the authors watched
             run.end_epoch(validate(model, job))
     return model  # this is what is saved, and what is scored
-
-
-def label_frequencies(videos: Index, classes: int) -> Tensor:
-    """The share of the videos that have each label, where our head starts."""
-    counts = np.bincount(videos.labels, minlength=classes).clip(max=len(videos))
-    return torch.from_numpy((counts + 1) / (len(videos) + 2))  # as if seen once more, and once not
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -282,6 +275,16 @@ def choose_recipe(
     recipe = Recipe(epochs, batch_size, lr, head_rate=narrow, weight_decay=weight_decay)
     settings = replace(settings, dropout=given.get("dropout", strength * dropout))
     return replace(recipe, **fields_of(Recipe, given)), settings
+
+
+def prior(job: Job) -> Tensor:
+    """(classes,) probabilities for the head to start at: how often each label occurs."""
+    videos, settings = job.videos.train, job.settings
+    counts = np.bincount(videos.labels, minlength=settings.classes).clip(max=len(videos))
+    logits = torch.from_numpy((counts + 1) / (len(videos) + 2)).logit()  # never quite 0 or 1
+    if settings.encoder == "mlp":  # it does better if it learns as much of that as it has time to
+        logits /= 1 + job.recipe.lr * job.steps * settings.width * settings.hidden / 1e6
+    return logits.sigmoid()
 
 
 # 5. Calls from Python, beside `fit`, and the command.

@@ -661,12 +661,11 @@ def test_spawned_workers_and_a_signal_to_the_whole_group(toy):
 
 
 def test_two_processes_with_uneven_shares(toy):
-    code, err = torchrun(
-        "--data", toy / "t*0000*", toy / "validate*", *TINY, "--batch-size", 6, "--out", "run"
-    )
+    some = "--data", toy / "t*0000*", toy / "validate*"
+    code, err = torchrun(*some, *TINY, "--batch-size", 6, "--float32", "--out", "run")
     assert code == 0, err
     assert [rows("run/log.csv")[-1][column] for column in ("videos", "step")] == ["26", "4"]
-    command("--data", toy, "--predict", "run", "--device", "cpu", "--out", "one")
+    command("--data", toy, "--predict", "run", "--device", "cpu", "--float32", "--out", "one")
     for name in "validate.csv", "test.csv":
         alone = scores_in(f"one/{name}")
         assert scores_in(f"run/{name}") == {id: pytest.approx(p, 0.02) for id, p in alone.items()}

@@ -47,6 +47,7 @@ def load(thing: Any, state: Any, model: nn.Module) -> None:
         thing.load_state_dict({"state": moments, "param_groups": groups})
     elif isinstance(thing, LambdaLR):  # a function of the step, which may have been edited
         LambdaLR.__init__(thing, thing.optimizer, thing.lr_lambdas, state["last_epoch"] - 1)
+        thing._step_count += state["last_epoch"]  # or it may warn of a first step
     elif isinstance(thing, dict):
         thing.update(state)
     elif state:  # a scaler that was idle has none
