@@ -91,20 +91,14 @@ def step(args: argparse.Namespace, scratch: Path) -> None:
     race("a step of `mlp`", mlps, 5, ON_CPU, files=files)
 
 
-def score(_args: argparse.Namespace, _scratch: Path) -> None:
-    ours = Contender("our `gap.gap`", "contenders.scorer", {"heap": False})
-    heap = Contender("a heap, as in the starter code", "contenders.scorer", {"heap": True})
-    print(RATES)
-    race("GAP, 100,000 × 4716", [ours, heap], 2)
-
-
 def job(args: argparse.Namespace, scratch: Path) -> None:
     count, epochs = (2, 1) if ON_CPU else (48, 8)
     shared = {"files": frame_shards(args, scratch, count), "hidden": args.hidden, "epochs": epochs}
     ours = Contender("our `train.py`", "contenders.our_job")
     plain = Contender("`tfrecord` + packed `nn.LSTM`", "contenders.plain_job")
+    raised = plain._replace(title="the same, keeping freed memory", environment=RAISED)
     print(RATES)
-    race(f"training, 2 × {args.hidden}", [ours, plain], 1, ON_CPU, **shared)
+    race(f"training, 2 × {args.hidden}", [ours, plain, raised], 1, ON_CPU, **shared)
 
 
 def command(title: str, *argv: object) -> None:
@@ -172,7 +166,7 @@ def scale(_args: argparse.Namespace, scratch: Path) -> None:
         command("`gap.py`", "-m", "gap", file, "--data", folder)
 
 
-SECTIONS = {f.__name__: f for f in (read, step, score, job, result, paper, scale)}
+SECTIONS = {f.__name__: f for f in (read, step, job, result, paper, scale)}
 
 
 def main() -> None:

@@ -38,20 +38,16 @@ def rows_of(runs: list[Path]) -> dict[str, list[Submitted]]:
     for run in runs:
         seed = about(run).get("recipe", {}).get("seed", 0)
         groups[command_of(run, without="seed|out"), about(run).get("code", "")][seed] = run
-    return {
-        f"`{command}` ({', '.join(run.name for run in seeds.values())})": [
-            *map(read, seeds.values())
-        ]
-        for (command, _), seeds in groups.items()
-    }
+    rows = {}
+    for (command, _), seeds in groups.items():
+        folders = ", ".join(run.name for run in seeds.values())
+        rows[f"`{command}` ({folders})"] = [read(run) for run in seeds.values()]
+    return rows
 
 
-def mark(submitted: Submitted, truth: dict[str, set[int]]) -> Marked:
+def mark(submitted: Submitted, truth: dict[str, list[int]]) -> Marked:
     pairs = np.array([submitted[id] for id in truth], float)
-    hits = [
-        [label in true for label in row]
-        for row, true in zip(pairs[:, ::2].tolist(), truth.values(), strict=True)
-    ]
+    hits = [np.isin(row, true) for row, true in zip(pairs[:, ::2], truth.values(), strict=True)]
     return pairs[:, 1::2], np.array(hits)
 
 
@@ -99,7 +95,7 @@ def main() -> None:
             ]
 
     videos = (v for fold in folds for shard in fold.validate for v in yt8m.read_videos(shard))
-    truth = {gap.to_cell(video.id): set(video.labels) for video in videos}
+    truth = {gap.to_cell(video.id): [*{*video.labels}] for video in videos}
     scored = set(truth).intersection(*(seed for seeds in rows.values() for seed in seeds))
     if not (truth := {id: labels for id, labels in truth.items() if id in scored}):
         sys.exit("error: these runs share no validation video of --data; give the data they used")

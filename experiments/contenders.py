@@ -1,6 +1,5 @@
 """Us and our peers in PyTorch, for benchmark.py."""
 
-import heapq
 import os
 import random
 import tempfile
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import data
-import gap
 import models
 import train
 from experiments.race import Round
@@ -182,31 +180,6 @@ def mlp_steps(files: list[str], on_means: bool) -> Round:
         train.train_step(loss, model, optimizer, scaler, clip=1)
 
     return repeated(step, machine, on_a_cpu=10)
-
-
-# GAP over 100,000 videos and 4716 classes.
-
-
-def heap_gap(scores: np.ndarray, labels: np.ndarray) -> float:
-    """The starter code's method: each video's top 20 go onto a heap, which is then walked."""
-    heap: list[tuple[float, bool]] = []
-    for row, truth in zip(scores, labels, strict=True):
-        for label in np.argpartition(row, -20)[-20:]:
-            heapq.heappush(heap, (row[label], truth[label]))
-    total, right = 0.0, 0
-    for seen, (_, hit) in enumerate(sorted(heap, key=lambda pair: -pair[0]), 1):
-        if hit:
-            right += 1
-            total += right / seen
-    return total / np.count_nonzero(labels)
-
-
-def scorer(heap: bool) -> Round:
-    rng, N = np.random.default_rng(0), 100_000
-    scores, labels = rng.random((N, 4716), np.float32), np.zeros((N, 4716), bool)
-    true = np.arange(N)[:, None], rng.integers(4716, size=(N, 3))
-    labels[true], scores[true] = True, rng.uniform(0.99, 1.01, (N, 3))
-    return lambda: N * ((heap_gap if heap else gap.gap)(scores, labels) > 0)
 
 
 # Whole training jobs, from building the model to saving it.

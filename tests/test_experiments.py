@@ -123,7 +123,7 @@ def test_the_benchmarks_contenders_run(toy, run, monkeypatch):
     data = shard("a", *(video(f"v{n:03}", release=2018) for n in range(9)))
     table = run(benchmark, "--only", "read", "step", "job", "--data", data, "--hidden", 2)
     counts = [int(row[1]) for row in table if len(row) == 2]
-    assert counts[:7] == [9] * 7 and len(counts) == 16 and all(counts)
+    assert counts[:7] == [9] * 7 and len(counts) == 17 and all(counts)
 
 
 @pytest.mark.parametrize("in_turns", [True, False])
