@@ -67,23 +67,28 @@ def test_imports_run_down():
     assert "train" not in imports_of(*HERE.glob("plumbing/running/*.py"))
 
 
-@pytest.mark.parametrize("theirs, spins", [({}, "3000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")])
-def test_threads_are_set_up_before_pytorch_loads_unless_the_user_has(monkeypatch, theirs, spins):
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    for name in plumbing.BRIEF_SPIN:
-        monkeypatch.delenv(name, raising=False)
-    for name, value in theirs.items():
-        monkeypatch.setenv(name, value)
-    program = """
-import os, sys
+BEFORE_PYTORCH = """
+import os, pathlib, sys
+pathlib.Path.exists, pathlib.Path.read_text = lambda _: True, lambda _: f"0 0 0 {sys.argv[1]}/99 7"
 def note(event, args):
     if event == "import" and args[0] == "torch":
-        print(os.getenv("GOMP_SPINCOUNT"), flush=True)
+        print(os.getenv("OMP_WAIT_POLICY"), flush=True)
         os._exit(0)
 sys.addaudithook(note)
 import train
 """
-    assert script("-c", program).communicate()[0].split() == [spins]
+
+
+@pytest.mark.parametrize(
+    "running, theirs, policy",
+    [(1, {}, "None"), (12, {}, "PASSIVE"), (2, {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")],
+)
+def test_threads_sleep_on_a_busy_machine_unless_the_user_says(monkeypatch, running, theirs, policy):
+    for name in plumbing.THREAD_SETTINGS:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in theirs.items():
+        monkeypatch.setenv(name, value)
+    assert script("-c", BEFORE_PYTORCH, running).communicate()[0].split() == [policy]
 
 
 # From Python.
