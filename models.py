@@ -181,8 +181,7 @@ def mean_frame(frames: Tensor, lengths: Tensor) -> Tensor:
     if frames.shape[1] == 1:  # video-level shards hold the mean already
         return dequantize(frames[:, 0])
     real = torch.arange(frames.shape[1]) < lengths[:, None]  # (B, T), False for padding
-    weights = send(real / lengths[:, None], frames.device)  # 1 / length, or 0
-    return weighted_sum(frames, weights)
+    return weighted_sum(frames, weights=send(real / lengths[:, None], frames.device))
 
 
 class MLP(nn.Sequential):
@@ -461,8 +460,9 @@ def weighted_sum(frames: Tensor, weights: Tensor) -> Tensor:
     # A CPU is fastest on as many videos as fit in its cache. A GPU pays for each operation.
     n = len(frames) if frames.is_cuda else math.ceil(1200 / frames.shape[1])
     chunks = zip(weights[:, None].split(n), frames.split(n), strict=True)
+    floats = torch.empty_like(frames[:n], dtype=torch.float32)  # reused, as new memory is slow
     with in_float32(frames):
-        sums = torch.cat([w @ x.float() for w, x in chunks])[:, 0]
+        sums = torch.cat([w @ floats[: len(x)].copy_(x) for w, x in chunks])[:, 0]
     if frames.is_floating_point():
         return sums
     sums *= STEP

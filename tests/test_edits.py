@@ -132,7 +132,7 @@ def test_a_run_continues_exactly_when_the_optimisers_groups_are_reordered(toy, t
 
 def test_an_edit_to_the_mlps_pooling_takes_effect(toy, edit):
     first = train.fit("--data", toy, *TINY, "--model", "mlp")
-    edit(models, "return weighted_sum(frames, weights)", "return dequantize(frames).amax(1)")
+    edit(models, "return weighted_sum(", "return dequantize(frames).amax(1)  # (")
     assert report(train.fit("--data", toy, *TINY, "--model", "mlp")) != report(first)
 
 
