@@ -69,7 +69,11 @@ def test_imports_run_down():
 
 BEFORE_PYTORCH = """
 import os, pathlib, sys
-pathlib.Path.exists, pathlib.Path.read_text = lambda _: True, lambda _: f"0 0 0 {sys.argv[1]}/99 7"
+pathlib.Path("load").write_text(f"0 0 0 {sys.argv[1]}/99 7")
+for method in "exists", "read_text":
+    def redirected(path, *args, usual=getattr(pathlib.Path, method), **options):
+        return usual(pathlib.Path("load") if path.name == "loadavg" else path, *args, **options)
+    setattr(pathlib.Path, method, redirected)
 def note(event, args):
     if event == "import" and args[0] == "torch":
         print(os.getenv("OMP_WAIT_POLICY"), flush=True)
