@@ -14,7 +14,7 @@ from tests.helpers import STORED, command, googles, refused, report, rows, score
 
 COMMON = "--batch-size", 4, "--epochs", 2, "--device", "cpu", "--float32"
 OWN = "--classes", 5, "--hidden", 2, "--inputs", "audio"
-TWO, THREE = STORED / "format-2", STORED / "format-3"
+TWO, THREE, FOUR = STORED / "format-2", STORED / "format-3", STORED / "format-4"
 
 
 def assert_same_scores(folder, run):
@@ -36,6 +36,8 @@ def assert_same_scores(folder, run):
         ("format-3/finished", "format-2/shards"),
         ("format-3/mlp", "format-2/shards"),
         ("format-3/tuned", "format-2/tuning"),
+        ("format-4/finished", "format-2/shards"),
+        ("format-4/tuned", "format-2/tuning"),
     ],
 )
 def test_stored_runs_predict_the_same(run, shards):
@@ -76,30 +78,29 @@ def test_format_2_runs_continue_to_the_same_end(name, flags, ends_as):
 
 
 MLP = "--model", "mlp", "--dropout", 0.3, "--weight-decay", 0.1, "--batch-size", 5
-TUNED = "--data", TWO / "tuning", "--init", THREE / "finished", "--classes", 3
 
 
 @pytest.mark.parametrize(
-    "name, flags, ends_as",
+    "run, flags, ends_as",
     [
-        ("stopped", ["--data", TWO / "shards", *OWN], "finished"),
-        ("mlp-stopped", ["--data", TWO / "shards", *OWN, *MLP], "mlp"),
+        (THREE / "stopped", [], THREE / "finished"),
+        (THREE / "mlp-stopped", MLP, THREE / "mlp"),
+        (FOUR / "stopped", ["--dropout", 0.1, "--weight-decay", 0.1], FOUR / "finished"),
     ],
 )
-def test_format_3_runs_continue_to_the_same_end(name, flags, ends_as):
-    shutil.copytree(THREE / name, "run")
-    command(*COMMON, *flags, "--out", "run")
-    assert_same_scores("run", THREE / ends_as)
-    rates = (
-        [float(row["lr"]) for row in rows(f / "log.csv")] for f in (Path("run"), THREE / ends_as)
-    )
+def test_later_runs_continue_to_the_same_end(run, flags, ends_as):
+    shutil.copytree(run, "run")
+    command(*COMMON, "--data", TWO / "shards", *OWN, *flags, "--out", "run")
+    assert_same_scores("run", ends_as)
+    rates = ([float(row["lr"]) for row in rows(f / "log.csv")] for f in (Path("run"), ends_as))
     assert next(rates) == pytest.approx(next(rates))
 
 
-def test_a_fine_tuned_format_3_run_knows_its_parent():
-    shutil.copytree(THREE / "tuned", "run")
-    other = "--init", TWO / "finished"
-    assert "started from other weights" in refused(*TUNED, *COMMON, *other, "--out", "run")
+@pytest.mark.parametrize("version", [THREE, FOUR])
+def test_a_fine_tuned_run_knows_its_parent(version):
+    shutil.copytree(version / "tuned", "run")
+    again = "--data", TWO / "tuning", "--classes", 3, *COMMON, "--out", "run"
+    assert "started from other weights" in refused(*again, "--init", TWO / "finished")
     parents = "--validate", TWO / "shards/train0.tfrecord", "--classes", 3
     assert "every validation video" in refused(*parents, "--predict", "run")
 
