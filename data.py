@@ -1,10 +1,10 @@
 """Videos to batches: the crop, the epoch's order and padding. Also the synthetic dataset."""
 
+import itertools
 import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from plumbing.reading import splits
 from plumbing.reading.classes import for_reading
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Paths
-from plumbing.reading.workers import Epochs, empty
+from plumbing.reading.workers import Epochs, Workers, empty
 from yt8m import AUDIO, RGB, AnyPath, Video, check_range
 
 # Section 4.2: keep one frame in `stride`, which is 5. Only the start is random.
@@ -129,8 +129,9 @@ def loader(
     index = splits.one_split(files, workers)
     classes = for_reading(index, classes, otherwise=yt8m.CLASSES[2017])
     videos = Videos(index, classes, stride if crop else 1, training=True)
-    plans = partial(plan_epoch, index, secrets.randbits(31) if seed is None else seed)
-    return Epochs(videos, batch_size, workers, plans)
+    seed = secrets.randbits(31) if seed is None else seed
+    plans = (plan_epoch(index, seed, epoch) for epoch in itertools.count())
+    return Epochs(Workers(videos.batch, workers).map(videos.steps(p, batch_size)) for p in plans)
 
 
 # The synthetic dataset, for the demo and the tests.

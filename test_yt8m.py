@@ -18,7 +18,6 @@ import gap
 import models
 import train
 import yt8m
-from plumbing.reading.workers import Loader
 from plumbing.running import checkpoints, scoring
 from tests.helpers import TINY, command, indexed, report, rows, scores_in, shard, torchrun, video
 from yt8m import InputError, Video
@@ -564,8 +563,8 @@ def test_the_stride_is_saved_and_sets_the_crops(toy):
 def test_train_crops_reads_each_video_once_for_all_its_crops():
     whole = video("long", T=20)
     videos = data.Videos(indexed(shard("a", whole)), classes=2, stride=5, crops=3)
-    ((count, batch),) = Loader(videos, batch_size=8).read(np.array([[0, 4]]))
-    assert count == 1 and np.array_equal(batch.frames[:, 0, :1024], whole.rgb[[4, 0, 1]])
+    batch = videos.batch(np.array([[0, 4]]))
+    assert np.array_equal(batch.frames[:, 0, :1024], whole.rgb[[4, 0, 1]])
     command("--data", "a", *TINY, "--train-crops", 3, "--out", "run")
     assert rows("run/log.csv")[-1]["videos"] == str(2 * 3)
 

@@ -32,9 +32,9 @@ import models
 from models import send, setting
 from plumbing.reading.shards import Files, Paths
 from plumbing.running import calls, opening
-from plumbing.running.calls import Found
-from plumbing.running.flags import fields_of
+from plumbing.running.flags import BY_COMMAND, Options, fields_of
 from plumbing.running.job import Job
+from plumbing.terminal import clean_exit
 from yt8m import AnyPath, InputError, Video
 
 # 1. The recipe.
@@ -303,9 +303,9 @@ def predict_shards(
     batch_size: int = 128,
     workers: int | None = None,
     float32: bool = False,
-) -> Found:
+) -> calls.Found:
     """Predict every record in one split's shards, on the model's device."""
-    options = calls.Options(crops=crops, workers=workers, float32=float32)
+    options = Options(crops=crops, workers=workers, float32=float32)
     return calls.predict_shards(model, paths, labelled, batch_size, options, average_crops)
 
 
@@ -315,8 +315,8 @@ def predict_video(model: models.Model, video: Video) -> np.ndarray:
 
 
 def main(argv: list[str] | None = None) -> None:
-    with opening.as_command():
-        fit(*sys.argv[1:] if argv is None else argv)
+    with clean_exit():
+        fit(BY_COMMAND, *sys.argv[1:] if argv is None else argv)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def main() -> None:
     network, lr, falling, batch_size, epochs = RECIPES[args.recipe]
     (fold,) = folds_of(args.data)
     videos = splits.survey(fold._asdict())
-    videos = splits.without_seen(videos, splits.seen_in(videos.train), own=False)
+    videos = splits.Seen(own=False).adding(videos.train).left_out_of(videos)
     classes = yt8m.CLASSES[videos.train.shards[0].release]
     frames, labels = load(videos.train, classes)
     torch.manual_seed(0)

@@ -19,7 +19,7 @@ import models
 import train
 from experiments.race import Round
 from plumbing.reading import index
-from plumbing.reading.workers import Loader
+from plumbing.reading.workers import Workers
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
@@ -42,11 +42,12 @@ def scaler_for(model: nn.Module, machine: Machine) -> torch.amp.GradScaler:
 def our_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:
     """As in training: the index is made once, and the workers live on."""
     videos = index.build(list(map(Path, files)))
-    loader = Loader(data.Videos(videos, CLASSES, stride), BATCH, workers)
+    cropped = data.Videos(videos, CLASSES, stride)
+    readers = Workers(cropped.batch, workers)
 
     def epoch() -> int:
         plan = data.plan_epoch(videos, seed=random.getrandbits(31), epoch=0)
-        return sum(count for count, _ in loader.read(plan))
+        return sum(len(batch.ids) for batch in readers.map(cropped.steps(plan, BATCH)))
 
     return epoch
 

@@ -11,6 +11,9 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import plumbing  # noqa: F401  before PyTorch, as in train.py
+
+# isort: split
 import numpy as np
 import pytest
 from tfrecord import TFRecordWriter, example_pb2

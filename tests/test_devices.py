@@ -12,7 +12,7 @@ import data
 import gap
 import models
 import train
-from plumbing.running import checkpoints, machine, opening
+from plumbing.running import checkpoints, machine
 from plumbing.running.flags import Options
 from test_yt8m import VARIANTS, random_batch
 from tests.helpers import TINY, command, interrupt, refused, report, rows, shard, video
@@ -125,8 +125,7 @@ def test_a_card_with_an_old_driver(a_card, monkeypatch):
 def test_python_calls_start_workers_unasked_only_by_forking(a_card, monkeypatch, method):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
     assert bool(machine.Machine(Options()).workers) == (method == "fork")
-    with opening.as_command():
-        assert machine.Machine(Options()).workers
+    assert machine.Machine(Options(), by_command=True).workers
 
 
 def test_float32_is_float32_whatever_the_caller_has_set(monkeypatch):

@@ -20,7 +20,6 @@ import plumbing
 import train
 import yt8m
 from plumbing import InputError
-from plumbing.running import calls
 from tests.helpers import (
     HERE,
     TINY,
@@ -125,7 +124,7 @@ def test_predict_shards_refuses_what_cannot_be_right(toy, trained, monkeypatch):
     run = train.fit("--data", shard("new", means(release=2018)), "--hidden", 2, "--epochs", 1)
     with pytest.raises(InputError, match="old: uses the classes of the 2017"):
         train.predict_shards(train.load_model(run), shard("old", means(release=2017)))
-    monkeypatch.setattr(calls, "memory", lambda: 13_000)  # 26 videos need 26 × 564 bytes
+    monkeypatch.setattr(os, "sysconf", lambda _: 114)  # 26 videos need 26 × 564 bytes > 114²
     with pytest.raises(InputError, match="26 videos need .* fewer shards"):
         train.predict_shards(model, toy / "validate*")
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from plumbing.reading.index import Index
 from plumbing.reading.splits import Splits
 from yt8m import CLASSES, AnyPath, InputError, Release
@@ -32,7 +30,7 @@ class Vocabulary(NamedTuple):
         for shard in videos.shards:
             if shard.labelled:
                 self.check(shard.path, shard.release, fix)
-        check_range(videos, self.size)
+        videos.check_labels(self.size)
 
     def check_release(self, videos: Index, unless: str = "") -> None:
         """One release's classes do not suit another's videos. One's own suit any."""
@@ -45,20 +43,6 @@ def whose(release: Release) -> str:
     return f"the {release} release" if release else "your own"
 
 
-def check_range(videos: Index, classes: int, fix: str = "mend it, or give more --classes") -> None:
-    if len(beyond := np.flatnonzero(videos.labels >= classes)):
-        number = int(np.searchsorted(videos.label_starts, beyond[0], "right")) - 1
-        raise InputError(
-            f"{videos.place(number)}: label {videos.labels[beyond[0]]} is outside 0 to "
-            f"{classes - 1}; {fix}"
-        )
-
-
-def looks_of(*splits: Index) -> tuple[Release, ...]:
-    """The releases that the ids of the labelled shards suggest."""
-    return tuple(dict.fromkeys(s.release for videos in splits for s in videos.shards if s.labelled))
-
-
 def suggested(looks: tuple[Release, ...], classes: int | None) -> Vocabulary | None:
     """What the user says wins: a number of --classes that is not Google's makes them their own."""
     release = next(filter(None, looks), None)
@@ -69,7 +53,8 @@ def suggested(looks: tuple[Release, ...], classes: int | None) -> Vocabulary | N
 
 def for_training(videos: Splits, classes: int | None, parent: Vocabulary | None) -> Vocabulary:
     """The list that --classes, --init or the shards give, checked against all the splits."""
-    looks = looks_of(videos.train, videos.validate)
+    labelled = [shard for shard in videos.train.shards + videos.validate.shards if shard.labelled]
+    looks = tuple(dict.fromkeys(shard.release for shard in labelled))  # as their ids suggest
     vocabulary = suggested(looks, classes)
     fix = "give --classes for a list of your own, or write Google's labels with release="
     if parent and not classes:
@@ -97,20 +82,12 @@ def for_prediction(
             raise InputError(f"{first} has {shared} but {run} has {theirs}; {fix}")
         if classes == theirs.size:  # the user says that the labels are the run's
             theirs.check_release(videos.validate)
-            check_range(videos.validate, classes)
+            videos.validate.check_labels(classes)
         else:
             unless = f", or {MISLED} --classes {theirs.size}"
             theirs.check_labels(videos.validate, f"use its own run, give it to --test{unless}")
             theirs.check_release(videos.test, unless)
     return shared
-
-
-def for_model(videos: Index, size: int, vocabulary: Vocabulary | None, labelled: bool) -> None:
-    """From Python, refuse only what cannot be right. A model that was never saved has no list."""
-    if labelled and vocabulary:
-        vocabulary.check_release(videos, f", or {MISLED} labelled=False")
-    if labelled:
-        check_range(videos, size, fix="use a model with its classes, or give labelled=False")
 
 
 def for_reading(videos: Index, classes: int | None, otherwise: int) -> int:
@@ -119,5 +96,5 @@ def for_reading(videos: Index, classes: int | None, otherwise: int) -> int:
     if vocabulary:
         vocabulary.check_release(videos)
     size = vocabulary.size if vocabulary else otherwise
-    check_range(videos, size)
+    videos.check_labels(size)
     return size

@@ -33,6 +33,9 @@ ROW = np.dtype(  # one for each video
         ("features", "<i8"),  # likewise
     ]
 )
+# Counters and short hashes have the 2018 form too, but few of Google's ids look like this.
+HEXADECIMAL = re.compile("[0-9a-f]{4}|[0-9A-F]{4}")
+Part = tuple[list, bytes, bytes]  # of one shard: its fields after `path`, its rows and its labels
 
 
 class Shard(NamedTuple):
@@ -74,6 +77,13 @@ class Index:
         row = self.rows[number]
         return f"{self.shards[row['shard']].path}, record {row['record']}"
 
+    def check_labels(self, classes: int, fix: str = "mend it, or give more --classes") -> None:
+        if (self.labels >= classes).any():
+            at = np.argmax(self.labels >= classes)
+            place = self.place(int(self.label_starts.searchsorted(at, "right")) - 1)
+            cause = f"label {self.labels[at]} is outside 0 to {classes - 1}"
+            raise InputError(f"{place}: {cause}; {fix}")
+
     def read(self, numbers: Sequence[int] | np.ndarray) -> Iterator[Video]:
         """These videos, with both CRCs checked. Each one's frames last only until the next."""
         rows = self.rows[numbers]
@@ -95,7 +105,7 @@ class Index:
                         raise InputError("the file has changed since it was indexed; run again")
                 except (InputError, OSError) as error:
                     with suppress(OSError):
-                        os.unlink(entry_of(path, cache_folder()))
+                        os.unlink(entry_of(path))
                     raise yt8m.blame(error, path, number) from None
                 yield yt8m.video_in(payload, path, number, check=False)
 
@@ -106,8 +116,7 @@ def build(paths: Sequence[Path], workers: int = 0, unread: bool = False) -> Inde
     `Index.read` would notice a change that the cache missed. If the videos will stay `unread`,
     an entry counts only if it was made from this very file.
     """
-    folder = cache_folder()
-    entries = {path: entry_of(path, folder) for path in paths}
+    entries = {path: entry_of(path) for path in paths}
     parts = {path: load(entry, path, unread) for path, entry in entries.items()}
     if missing := [(path, entries[path]) for path, part in parts.items() if not part]:
         size = 1 + len(missing) // 256  # small shards travel to the workers together
@@ -115,25 +124,17 @@ def build(paths: Sequence[Path], workers: int = 0, unread: bool = False) -> Inde
         meter = Meter()
         for done, scanned in enumerate(Workers(scan_and_store, workers).map(jobs), 1):
             parts |= scanned
-            meter.videos += sum(len(part.rows) // ROW.itemsize for part in scanned.values())
+            meter.videos += sum(len(rows) // ROW.itemsize for _, rows, _ in scanned.values())
             meter.show("indexing", done / len(jobs))
-        prune(folder, keep=set(entries.values()))
+        prune(keep=set(entries.values()))
     return join({path: part for path, part in parts.items() if part})
 
 
-class Part(NamedTuple):
-    """One shard's part of the index."""
-
-    about: list  # the fields of `Shard`, after its path
-    rows: bytes
-    labels: bytes
-
-
 def join(parts: dict[Path, Part]) -> Index:
-    rows = np.frombuffer(bytearray().join(part.rows for part in parts.values()), ROW)
+    rows = np.frombuffer(bytearray().join(rows for _, rows, _ in parts.values()), ROW)
     rows["shard"] = np.cumsum(rows["record"] == 1) - 1
-    labels = np.frombuffer(b"".join(part.labels for part in parts.values()), "<i4")
-    return Index([Shard(path, *part.about) for path, part in parts.items()], rows, labels)
+    labels = np.frombuffer(b"".join(labels for *_, labels in parts.values()), "<i4")
+    return Index([Shard(path, *about) for path, (about, *_) in parts.items()], rows, labels)
 
 
 def scan(path: Path) -> Part:
@@ -159,16 +160,12 @@ def scan(path: Path) -> Part:
         offset += size
     if len(levels) > 1 or len(releases - {None}) > 1:
         raise InputError(f"{path}: it mixes frames with means, or two releases; keep them apart")
-    release = None if None in releases or (are_numbers(ids) and not stated) else releases.pop()
+    counted = len(ids) > 1 and not stated and all(map(HEXADECIMAL.fullmatch, ids))
+    release = None if counted or None in releases else releases.pop()
     table = np.array(rows, ROW)
     checksum = crc32c(table["crc"].tobytes())
     about = [levels.pop(), release, sorted(parts), bool(labels), checksum, first]
-    return Part(about, table.tobytes(), np.array(labels, "<i4").tobytes())
-
-
-def are_numbers(ids: list[str]) -> bool:
-    """Counters and short hashes have the 2018 form too, but few of Google's ids are hexadecimal."""
-    return len(ids) > 1 and all(re.fullmatch("[0-9a-f]{4}|[0-9A-F]{4}", id) for id in ids)
+    return about, table.tobytes(), np.array(labels, "<i4").tobytes()
 
 
 def fingerprints(video: Video) -> tuple[int, int]:
@@ -194,13 +191,13 @@ def cache_folder() -> str:
     return os.path.join(home, "yt8m", "index")
 
 
-def entry_of(path: Path, folder: str) -> str:
+def entry_of(path: Path) -> str:
     """By what another mount of the same storage keeps: name, size, date and the last 64 KiB."""
     with open(path, "rb", buffering=0) as file:
         now = os.fstat(file.fileno())
         file.seek(max(0, now.st_size - (64 << 10)))
         key = f"{VERSION} {path.name!a} {now.st_size} {now.st_mtime_ns} {crc32c(file.read())}"
-    return f"{folder}/{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    return os.path.join(cache_folder(), hashlib.sha256(key.encode()).hexdigest()[:32])
 
 
 def stamp_of(path: Path) -> list[int]:
@@ -211,16 +208,15 @@ def stamp_of(path: Path) -> list[int]:
 
 def scan_and_store(job: list[tuple[Path, str]]) -> dict[Path, Part]:
     """An entry is a CRC, a line of JSON, the rows and the labels."""
+    with suppress(OSError):
+        os.makedirs(cache_folder(), exist_ok=True)
     parts = {}
     for path, entry in job:
         stamp = stamp_of(path)
         about, rows, labels = parts[path] = scan(path)
         contents = json.dumps([stamp, about, len(rows)]).encode() + b"\n" + rows + labels
         with suppress(OSError):
-            if not os.path.isdir(os.path.dirname(entry)):
-                os.makedirs(os.path.dirname(entry), exist_ok=True)
-            with open(entry, "wb") as file:
-                file.write(yt8m.masked_crc(contents) + contents)
+            Path(entry).write_bytes(yt8m.masked_crc(contents) + contents)
     return parts
 
 
@@ -233,14 +229,14 @@ def load(entry: str, path: Path, unread: bool) -> Part | None:
             (then, about, size), now = json.loads(line.decode()), stamp_of(path)
             remounted = then[0] != now[0]
             if then == now or (remounted and not unread):
-                return Part(about, arrays[:size], arrays[size:])
+                return about, arrays[:size], arrays[size:]
     return None
 
 
-def prune(folder: str, keep: set[str]) -> None:
+def prune(keep: set[str]) -> None:
     """Above CACHE_BYTES, delete the entries that have gone unread for longest."""
     with suppress(OSError):
-        stats = {f"{folder}/{entry.name}": entry.stat() for entry in os.scandir(folder)}
+        stats = {entry.path: entry.stat() for entry in os.scandir(cache_folder())}
         total = 0
         for entry in sorted(stats, key=lambda entry: -stats[entry].st_atime):
             total += max(4096, stats[entry].st_size)  # a file takes at least one block

@@ -18,9 +18,14 @@ SPELLINGS = {
 }
 WORDS = {word: split for split, words in SPELLINGS.items() for word in words.split("|")}
 WORD = re.compile(rf"(?<![a-z])({'|'.join(WORDS)})(?:set|data|split)?(?![a-z])")
-GOOGLES = re.compile("train|validate|test")  # their names run on, as in traina2
+GOOGLES = re.compile("^(train|validate|test)")  # their names run on, as in traina2
 TEST_FOLDER = re.compile(r"test(ing)?[_ -]?(set|data|shards|split|\d*)", re.IGNORECASE)
 UNSURE = "perhaps test"  # many a folder is a test of something else
+NOTHING_THERE = {  # by what the path has in it
+    "://": "only local files can be read; copy the shards here, or mount their bucket",
+    ",": "no shards here; put spaces between several paths, not commas",
+    "": "no *.tfrecord shards here; check the path",
+}
 Paths = AnyPath | Iterable[AnyPath]
 Files = dict[str, list[Path]]  # for "train", "validate" and "test"
 
@@ -76,16 +81,12 @@ def find(paths: Paths, beside: Iterable[Path] = ()) -> dict[str, Found]:
             real = os.path.join(resolve(folder), name)
             real = resolve(real) if os.path.islink(real) else real
             parts = folders[folder]
-            splits = splits_of_name(name) | splits_of_folders(parts[shared:])
+            splits = splits_in(name) | splits_of_folders(parts[shared:])
+            splits |= {*GOOGLES.findall(name.lower())}
             splits = splits or given | splits_of_folders(parts[len(top.parts) :])
             earlier = found.get(real) or Found(Path(folder, name), splits)
             found[real] = Found(earlier.path, earlier.splits | splits)
     return dict(sorted(found.items(), key=lambda item: (item[1].path.name, str(item[1].path))))
-
-
-def splits_of_name(name: str) -> frozenset[str]:
-    start = GOOGLES.match(name.lower())
-    return splits_in(name) | {start[0]} if start else splits_in(name)
 
 
 @functools.cache
@@ -104,9 +105,6 @@ def splits_in(name: str) -> frozenset[str]:
 def list_files(given: AnyPath) -> tuple[Path, list[tuple[str, str]]]:
     """The folder that was given, or that holds what was; and each file's folder and name."""
     pattern, files = os.path.expanduser(given), []
-    top = Path(pattern)
-    while not top.is_dir() and top != top.parent:
-        top = top.parent
     for match in [pattern] if os.path.lexists(pattern) else expand(pattern):
         if os.path.isdir(match):
             for folder, names in walk(match):
@@ -114,29 +112,18 @@ def list_files(given: AnyPath) -> tuple[Path, list[tuple[str, str]]]:
         elif not match.endswith(".json"):  # the download script keeps its plan beside the shards
             files.append(os.path.split(match))
     if not files:
-        raise InputError(f"{given}: {why_nothing(pattern)}")
-    return top, files
+        causes = (cause for sign, cause in NOTHING_THERE.items() if sign in pattern)
+        raise InputError(f"{given}: {next(causes)}")
+    return next(filter(Path.is_dir, [Path(pattern), *Path(pattern).parents])), files
 
 
-def walk(top: str) -> Iterator[tuple[str, list[str]]]:
+def walk(folder: str, above: frozenset[Path] = frozenset()) -> Iterator[tuple[str, list[str]]]:
     """Each folder and its files, hidden ones aside. Links are followed, but never upward."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    seen, above = set(), Path(top).resolve().parents
-    for folder, inside, names in os.walk(top, onerror=refuse, followlinks=True):
-        real = Path(folder).resolve()
-        visit = real, splits_of_folders(Path(folder).relative_to(top).parts)
-        leads_up = real in above or (
-            folder != top and Path(folder).parent.resolve().is_relative_to(real)
-        )
-        if leads_up or visit in seen:
-            inside.clear()
-            continue
-        seen.add(visit)
-        inside[:] = sorted(name for name in inside if not name.startswith("."))
-        yield folder, [name for name in names if not name.startswith(".")]
+    if (real := Path(folder).resolve()) not in above:
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+        yield folder, [entry.name for entry in entries if not entry.is_dir()]
+        for inside in sorted(entry.path for entry in entries if entry.is_dir()):
+            yield from walk(inside, above | {real, *real.parents})
 
 
 def expand(pattern: str) -> list[str]:
@@ -153,11 +140,3 @@ def expand(pattern: str) -> list[str]:
             else:
                 paths += filter(os.path.lexists, [os.path.join(folder, part)])
     return paths
-
-
-def why_nothing(name: str) -> str:
-    if "://" in name:
-        return "only local files can be read; copy the shards here, or mount their bucket"
-    if "," in name and not os.path.exists(name):
-        return "no such file; put spaces between several paths, not commas"
-    return "no *.tfrecord shards here; check the path"

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from plumbing.reading import index, shards
 from plumbing.reading.index import Index, Shard
-from plumbing.reading.shards import Files
 from plumbing.terminal import say
 from yt8m import ID_2018, ROW_OF_FLAGS, YOUTUBE_ID, InputError
 
@@ -21,29 +21,18 @@ class Splits(NamedTuple):
     test: Index
 
 
-class Seen(NamedTuple):
-    """The videos that some weights were trained on."""
-
-    videos: np.ndarray  # fingerprints of their ids and features, sorted
-    shards: list[int]  # format-1 runs knew only whole shards, by `Shard.first`
-
-
-UNSEEN = Seen(np.zeros(0, np.int64), [])
-
-
-def for_command(files: Files, predicting: bool, workers: int) -> Splits:
-    some = next(path for paths in files.values() for path in paths)
-    if predicting and not files["validate"] + files["test"]:
-        raise InputError(f"{some}: train shards are not predicted; give it to --test")
-    if not predicting and not files["train"]:
-        raise InputError(f"{some}: no shards to train on; name them with --train, or use --predict")
-    if predicting and files["train"]:
-        count, first = len(files["train"]), files["train"][0]
-        say(f"not predicting {count:,} train shards, such as {first}; --test would include them")
+def for_command(files: shards.Files, predicting: bool, workers: int) -> Splits:
+    train, others = files["train"], files["validate"] + files["test"]
+    if not predicting and not train:
+        raise InputError(f"{others[0]}: no shards to train on; use --train, or --predict")
+    if predicting and not others:
+        raise InputError(f"{train[0]}: train shards are not predicted; give it to --test")
+    if predicting and train:
+        say(f"not predicting {len(train):,} train shards, such as {train[0]}; --test would")
     return survey(files | {"train": []} if predicting else files, workers)
 
 
-def survey(files: Files, workers: int = 0, unread: bool = False) -> Splits:
+def survey(files: shards.Files, workers: int = 0, unread: bool = False) -> Splits:
     """Index the splits, with each video once."""
     indexes = {name: index.build(files.get(name, []), workers, unread) for name in Splits._fields}
     check_one_level([shard for videos in indexes.values() for shard in videos.shards])
@@ -115,65 +104,64 @@ def without_repeats(videos: Index, split: str) -> Index:
     return videos.keep(~repeated)
 
 
-def seen_in(videos: Index, *earlier: Seen) -> Seen:
-    known = [videos.rows["id"], videos.rows["features"], *(seen.videos for seen in earlier)]
-    ordered = np.sort(np.concatenate(known))
-    distinct = ordered[np.diff(ordered, prepend=0) != 0]  # far faster than np.unique
-    return Seen(distinct, sorted({shard for seen in earlier for shard in seen.shards}))
+class Seen(NamedTuple):
+    """The videos that some weights were trained on."""
+
+    own: bool = True  # then no id is Google's
+    prints: np.ndarray = np.zeros(0, np.int64)  # sorted: ids, features, and format 1's shards
+
+    def adding(self, videos: Index) -> "Seen":
+        prints = np.sort(np.concatenate([self.prints, videos.rows["id"], videos.rows["features"]]))
+        return Seen(self.own, prints[np.diff(prints, prepend=0) != 0])  # far faster than np.unique
+
+    def has(self, prints: ArrayLike) -> np.ndarray:
+        return self.prints.searchsorted(prints, "right") > self.prints.searchsorted(prints)
+
+    def trained_on(self, videos: Index) -> np.ndarray:
+        """Which were seen. Only Google's id can stand for both a video's frames and its mean."""
+        by_id, by_features = self.has(videos.rows["id"]), self.has(videos.rows["features"])
+        clashes = np.flatnonzero(by_id & ~by_features)
+        shards, firsts = np.unique(videos.rows["shard"][clashes], return_index=True)
+        for shard, number in zip(shards, clashes[firsts], strict=True):
+            id = next(videos.read([number])).id
+            if self.own or not videos.shards[shard].release or not GOOGLES_ID.fullmatch(id):
+                raise InputError(
+                    f"{videos.place(number)}: another video has its id, {id!r}, in another split "
+                    "or in what the run was trained on; give each video its own, such as val/clip0"
+                )
+        by_shard = self.has(np.array([shard.first for shard in videos.shards], np.int64))
+        return by_id | by_features | by_shard[videos.rows["shard"]]
+
+    def held_out(self, videos: Index, needed: bool = True) -> np.ndarray:
+        known = self.trained_on(videos)
+        if videos and known.all():
+            cause = "every validation video has the id or the features of one that is trained on"
+            if needed:
+                raise InputError(f"{videos.shards[0].path}: {cause}; give held-out videos")
+            say(f"{cause}, so there is no GAP")
+        elif known.any():
+            say(f"validate: leaving out {known.sum():,} videos that are trained on")
+        return ~known
+
+    def left_out_of(self, videos: Splits, needed: bool = True) -> Splits:
+        self.adding(videos.validate).trained_on(videos.test)  # for its check of the ids
+        wanted = self.held_out(videos.validate, needed)
+        return videos._replace(validate=videos.validate.keep(wanted))
 
 
-def without_seen(videos: Splits, seen: Seen, own: bool, needed: bool = True) -> Splits:
-    """With the validation videos that may be scored. `own` says that no id is Google's."""
-    trained_on(videos.test, seen_in(videos.validate, seen), own)  # for its check of the ids
-    wanted = held_out(videos.validate, seen, own, needed)
-    return videos._replace(validate=videos.validate.keep(wanted))
-
-
-def held_out(videos: Index, seen: Seen, own: bool, needed: bool = True) -> np.ndarray:
-    known = trained_on(videos, seen, own)
-    if videos and known.all():
-        cause = "every validation video has the id or the features of one that is trained on"
-        if needed:
-            raise InputError(f"{videos.shards[0].path}: {cause}; give held-out videos")
-        say(f"{cause}, so there is no GAP")
-    elif known.any():
-        say(f"validate: leaving out {known.sum():,} videos that are trained on")
-    return ~known
-
-
-def trained_on(videos: Index, seen: Seen, own: bool) -> np.ndarray:
-    """Which videos were seen. Only Google's id can stand for both a video's frames and its mean."""
-    by_id, by_features = (among(videos.rows[key], seen.videos) for key in ("id", "features"))
-    clashes = np.flatnonzero(by_id & ~by_features)
-    shards, firsts = np.unique(videos.rows["shard"][clashes], return_index=True)
-    for shard, number in zip(shards, clashes[firsts], strict=True):
-        id = next(videos.read([number])).id
-        if own or not videos.shards[shard].release or not GOOGLES_ID.fullmatch(id):
-            raise InputError(
-                f"{videos.place(number)}: another video has its id, {id!r}, in another split or "
-                "in what the run was trained on; give each video its own, such as val/clip0"
-            )
-    by_shard = np.isin([shard.first for shard in videos.shards], seen.shards)
-    return by_id | by_features | by_shard[videos.rows["shard"]]
-
-
-def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return ordered.searchsorted(values, "right") > ordered.searchsorted(values)
-
-
-def for_scoring(data: list[str], told: dict[str, list[str]]) -> tuple[Index, Seen]:
+def for_scoring(data: list[str], told: dict[str, list[str]]) -> tuple[Index, Index]:
     """The validation videos or, without any, all that have labels; and the training videos."""
     files = shards.assign(data, told, training=False)
     try:
         if not files["validate"]:
-            if not told["train"]:
-                files = {"train": [], "test": files["train"] + files["test"]}
-            found = index.build(files["test"], unread=True).shards
-            files["validate"] = [shard.path for shard in found if shard.labelled]
-        seen = seen_in(index.build(files["train"], unread=True))
+            rest = files["test"] if told["train"] else files.pop("train") + files["test"]
+            files["validate"] = [
+                s.path for s in index.build(rest, unread=True).shards if s.labelled
+            ]
+        train = index.build(files.get("train", []), unread=True)
     except InputError as error:
         fix = "To do without it, give only the shards to score against, with --validate"
         raise InputError(f"{error}. {fix}") from None
     if not files["validate"]:
         raise InputError(f"{data[0]}: no labels to score against; give validation shards")
-    return survey({"validate": files["validate"]}, unread=True).validate, seen
+    return survey({"validate": files["validate"]}, unread=True).validate, train

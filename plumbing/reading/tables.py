@@ -5,10 +5,8 @@ import gzip
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from plumbing.reading.classes import Vocabulary
 from yt8m import AGAIN, CLASSES, CONTROL, LFS_POINTER, LFS_START, MAX_CLASSES, AnyPath, InputError
@@ -16,13 +14,7 @@ from yt8m import AGAIN, CLASSES, CONTROL, LFS_POINTER, LFS_START, MAX_CLASSES, A
 NAME_COLUMNS = ("label_id", "label_name"), ("Index", "Name"), ("index", "display_name")
 SEPARATORS, NUMBER = ",;\t|", re.compile(r"\s*\d{1,9}\s*")
 Row = tuple[int, str, str]  # its line, its key and its value
-
-
-class Layout(NamedTuple):
-    start: int  # lines before the first row
-    separator: str
-    header: list[str]
-    columns: list[int]  # of the key and the value
+Layout = tuple[int, str, list[str], list[int]]  # lines to skip, separator, header, the two columns
 
 
 def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
@@ -49,45 +41,44 @@ def read_names(path: AnyPath, vocabulary: Vocabulary) -> list[str]:
 
 def rows_of_names(path: AnyPath, classes: int) -> Iterable[Row]:
     """From one of Google's layouts, two columns of numbers and names, or a name on each line."""
-    with lines_of(path) as lines:
-        top = list(itertools.islice(lines, 20))
-        lines = itertools.chain(top, lines)
-        if layout := find_header(top, NAME_COLUMNS) or find_numbers(top):
-            return list(rows_of(path, lines, layout))
-        filled = itertools.islice((line for line in lines if line.strip()), MAX_CLASSES + 1)
-        names = [re.sub(r'^"(.*)"$', r"\1", line.strip()) for line in filled]
+    top, lines = read_lines(path)
+    if layout := find_header(top, NAME_COLUMNS) or find_numbers(top):
+        return rows_of(path, lines, layout)
+    names = list(itertools.islice(filter(None, map(str.strip, lines)), MAX_CLASSES + 1))
     if len(names) != classes:
         raise InputError(
             f"{path}: {len(names):,} lines for {classes:,} classes; give one name on each line and "
             "no header, or two columns: the number of a class, and its name"
         )
-    return [(label + 1, str(label), name) for label, name in enumerate(names)]
+    return [(n + 1, str(n), re.sub(r'^"(.*)"$', r"\1", name)) for n, name in enumerate(names)]
 
 
 def read_table(path: AnyPath, columns: tuple[str, str]) -> Iterator[Row]:
-    with lines_of(path) as lines:
-        top = list(itertools.islice(lines, 20))
-        if not (layout := find_header(top, [columns])):
-            fix = f"begin the file with {','.join(columns)}"
-            raise InputError(f"{path}: no header in the first 20 lines; {fix}")
-        yield from rows_of(path, itertools.chain(top, lines), layout)
+    top, lines = read_lines(path)
+    if not (layout := find_header(top, [columns])):
+        raise InputError(f"{path}: no header in the first 20 lines; begin with {','.join(columns)}")
+    return rows_of(path, lines, layout)
 
 
-@contextmanager
-def lines_of(path: AnyPath) -> Iterator[Iterator[str]]:
-    suffix = Path(path).suffix.lower()
-    if suffix == ".zip":
+def read_lines(path: AnyPath) -> tuple[list[str], Iterator[str]]:
+    """The first 20, and all of them."""
+    if (suffix := Path(path).suffix.lower()) == ".zip":
         raise InputError(f"{path}: this is a zip archive; unpack it")
-    opener = gzip.open if suffix == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        try:
-            if (first := file.readline(1 << 20)).encode().startswith(LFS_START):
-                raise InputError(f"{path}: {LFS_POINTER}")
-            yield itertools.chain([first], iter(lambda: file.readline(1 << 20), ""))
-        except UnicodeDecodeError:
-            raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise InputError(f"{path}: not a whole gzip file; {AGAIN}") from None
+    lines = lines_of(path, gzip.open if suffix == ".gz" else open)
+    top = list(itertools.islice(lines, 20))
+    if "".join(top).encode().startswith(LFS_START):
+        raise InputError(f"{path}: {LFS_POINTER}")
+    return top, itertools.chain(top, lines)
+
+
+def lines_of(path: AnyPath, opener: Callable) -> Iterator[str]:
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+            yield from iter(lambda: file.readline(1 << 20), "")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path}: not a whole gzip file; {AGAIN}") from None
 
 
 def rows_of(path: AnyPath, lines: Iterator[str], layout: Layout) -> Iterator[Row]:
@@ -112,7 +103,7 @@ def find_header(top: list[str], layouts: Iterable[tuple[str, str]]) -> Layout | 
     for (number, line), separator, names in itertools.product(enumerate(top), SEPARATORS, layouts):
         header = cells_of(line, separator)
         if all(name.lower() in header for name in names):
-            return Layout(number + 1, separator, header, [header.index(n.lower()) for n in names])
+            return number + 1, separator, header, [header.index(name.lower()) for name in names]
     return None
 
 
@@ -122,7 +113,7 @@ def find_numbers(top: list[str]) -> Layout | None:
         rows = {n: cells for n, line in enumerate(top) if any(cells := cells_of(line, separator))}
         numbered = [n for n, cells in rows.items() if cells[1:] and NUMBER.fullmatch(cells[key])]
         if len(numbered) >= len(rows) / 2 and min((len(rows[n]) for n in numbered), default=0) == 2:
-            return Layout(numbered[0], separator, ["", ""], [key, 1 - key])
+            return numbered[0], separator, ["", ""], [key, 1 - key]
     return None
 
 

@@ -1,5 +1,6 @@
 """The bodies of train.py's calls from Python. It hands over its `average_crops`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,10 +12,8 @@ from torch import Tensor
 import data
 from models import Model, send
 from plumbing.reading import classes, shards, splits
-from plumbing.running import checkpoints, flags, weights
-from plumbing.running.flags import Options
-from plumbing.running.job import in_order, prediction_loader
-from plumbing.running.machine import Machine, memory
+from plumbing.running import checkpoints, flags, job, weights
+from plumbing.running.machine import Machine
 from plumbing.terminal import say
 from yt8m import AnyPath, InputError, Video, as_stored, check_range
 
@@ -30,7 +29,10 @@ class Found(NamedTuple):
 
 
 def load_model(run: AnyPath) -> Model:
-    return weights.restore(checkpoints.read(flags.path(run)))
+    saved = checkpoints.read(flags.path(run))
+    model = weights.restore(saved)
+    vars(model).update(vocabulary=checkpoints.vocabulary_of(saved), seen=checkpoints.seen_by(saved))
+    return model
 
 
 def predict_shards(
@@ -38,30 +40,31 @@ def predict_shards(
     paths: shards.Paths,
     labelled: bool,
     batch_size: int,
-    options: Options,
+    options: flags.Options,
     average_crops: Callable[..., Tensor],
 ) -> Found:
     check_range("batch_size", batch_size, 1)
-    model = loaded(model)
+    model = weights.unwrap(model)
     size, width = model.settings.classes, model.encoder.width
     options = replace(options, device=str(model.gain.device))
     with Machine(options, alone=True).working() as machine, weights.evaluating(model):
         videos = splits.one_split(paths, machine.workers)
         splits.check_readable([videos], model.settings)
-        vocabulary, seen = getattr(model, "vocabulary", None), getattr(model, "seen", splits.UNSEEN)
-        classes.for_model(videos, size, vocabulary, labelled)
+        if labelled and (vocabulary := vars(model).get("vocabulary")):  # unless it was never saved
+            vocabulary.check_release(videos, f", or {classes.MISLED} labelled=False")
+        if labelled:
+            videos.check_labels(size, fix="use a model with its classes, or give labelled=False")
         check_memory(len(videos), bytes_each=5 * size + 4 * width)
         found = Found(
             ids=[],
             probabilities=np.empty((len(videos), size), np.float32),
             labels=np.empty((len(videos), size), bool),
             descriptors=np.empty((len(videos), width), np.float32),
-            trained_on=splits.trained_on(videos, seen, own=not (vocabulary and vocabulary.release)),
+            trained_on=vars(model).get("seen", splits.Seen()).trained_on(videos),
         )
         if count := found.trained_on.sum():
             say(f"{count:,} of {len(videos):,} videos were trained on; `trained_on` marks them")
-        dataset = data.Videos(videos, size, labelled=labelled)
-        for batch in in_order(prediction_loader(dataset, batch_size, machine), machine):
+        for batch in job.InOrder(data.Videos(videos, size, labelled=labelled), batch_size, machine):
             frames = send(batch.frames, machine.device)
             with machine.autocast(model):
                 both = average_crops(model, frames, batch.lengths, options.crops, with_descriptors)
@@ -81,7 +84,7 @@ def with_descriptors(model: Model, frames: Tensor, lengths: Tensor) -> Tensor:
 
 
 def predict_video(model: Model, video: Video, average_crops: Callable[..., Tensor]) -> np.ndarray:
-    model = loaded(model)
+    model = weights.unwrap(model)
     try:
         video = as_stored(video)
     except ValueError as error:
@@ -91,15 +94,11 @@ def predict_video(model: Model, video: Video, average_crops: Callable[..., Tenso
         return average_crops(model, frames, torch.tensor([len(video.rgb)]))[0].numpy(force=True)
 
 
-def loaded(model: object) -> Model:
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(f"{model} is not a model; give train.load_model(RUN) for a run's folder")
-    return weights.unwrap(model)
-
-
 def check_memory(videos: int, bytes_each: int) -> None:
-    if videos * bytes_each > memory():
+    """Windows needs no check: it refuses at once what it cannot give."""
+    needed = videos * bytes_each
+    if os.name != "nt" and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise InputError(
-            f"the arrays for {videos:,} videos need {videos * bytes_each / 1e9:,.0f} GB, more than "
-            "this machine has; give fewer shards at a time, or use --predict, which keeps top 20s"
+            f"the arrays for {videos:,} videos need {needed / 1e9:,.0f} GB, more than this machine "
+            "has; give fewer shards at a time, or use --predict, which keeps top 20s"
         )

@@ -17,7 +17,6 @@ Changed by training:
 
 import hashlib
 import zipfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ import torch
 
 from plumbing.reading.classes import Vocabulary
 from plumbing.reading.index import Index
-from plumbing.reading.splits import Seen, seen_in
+from plumbing.reading.splits import Seen
 from plumbing.running import migrations
 from plumbing.running.machine import is_out_of_memory
 from plumbing.running.migrations import Saved, digest
@@ -39,26 +38,13 @@ NAME = "checkpoint.pt"
 NUMPY_NUMBERS: list[Any] = [np.float64().__reduce__()[0], np.dtype, np.dtypes.Float64DType]
 
 
-def begin(
-    settings: Any,
-    recipe: Any,
-    videos: Index,
-    vocabulary: Vocabulary,
-    parent: Saved | None,
-    float32: bool,
-) -> Saved:
-    """The fixed part of a new run's checkpoint, but for its command, flags and code."""
-    seen = seen_in(videos, *([seen_by(parent)] if parent else []))
+def of_data(videos: Index, vocabulary: Vocabulary, parent: Saved | None, float32: bool) -> Saved:
+    """What a new run's checkpoint says of its videos and its start."""
+    seen = (seen_by(parent) if parent else Seen()).adding(videos)
     shards = [f"{shard.path.name} {shard.checksum:08x}" for shard in videos.shards]
-    return {
-        "format": FORMAT,
-        "settings": asdict(settings),
-        "recipe": asdict(recipe),
-        "identity": {"train shards": shards, "float32": float32, "init": version_of(parent)},
-        "vocabulary": tuple(vocabulary),
-        "seen videos": torch.from_numpy(seen.videos),
-        "seen shards": seen.shards,
-    }
+    identity = {"train shards": shards, "float32": float32, "init": parent and version_of(parent)}
+    about = {"format": FORMAT, "identity": identity, "vocabulary": tuple(vocabulary)}
+    return about | {"seen videos": torch.from_numpy(seen.prints), "seen shards": []}
 
 
 def read(run: Path) -> Saved:
@@ -69,35 +55,25 @@ def read(run: Path) -> Saved:
     with naming_the_file(), path.open("rb") as file:
         if file.read(len(LFS_START)) == LFS_START:
             raise InputError(f"{path}: {LFS_POINTER}")
-    if not is_whole(path):
-        raise InputError(
-            f"{path}: damaged, or not a checkpoint of ours; restore it, or name another run folder"
-        )
+    cause = "damaged, or not a checkpoint of ours; restore it, or name another run folder"
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not check the CRCs
+                raise zipfile.BadZipFile
+        cause = "whole, but not a checkpoint of ours; name a run"
         with torch.serialization.safe_globals(NUMPY_NUMBERS):
             saved: Saved = torch.load(path, map_location="cpu", weights_only=True)
         if saved["format"] <= FORMAT:
             return migrations.migrate(saved) | {"path": run}
-    except Exception as error:  # any of a dozen, from pickle, torch or a missing key
-        if is_out_of_memory(error):
-            raise InputError(f"{path}: out of memory while loading it; free some") from None
-        raise InputError(f"{path}: whole, but not a checkpoint of ours; name a run") from None
+    except Exception as error:  # any of a dozen, from zipfile, pickle, torch or a missing key
+        cause = "out of memory while loading it; free some" if is_out_of_memory(error) else cause
+        raise InputError(f"{path}: {cause}") from None
     raise InputError(f"{path}: format {saved['format']} is from a later version; upgrade yt8m")
 
 
-def is_whole(path: Path) -> bool:
-    """torch.load does not check its archive's CRCs."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return not archive.testzip()
-    except MemoryError:
-        raise
-    except Exception:  # damage surfaces as any of a dozen errors
-        return False
-
-
 def seen_by(saved: Saved) -> Seen:
-    return Seen(saved["seen videos"].numpy(), saved["seen shards"])
+    prints = np.append(saved["seen videos"].numpy(), np.array(saved["seen shards"], np.int64))
+    return Seen(own=not vocabulary_of(saved).release, prints=np.sort(prints, kind="stable"))
 
 
 def vocabulary_of(saved: Saved, validation: Index | None = None) -> Vocabulary:
@@ -113,10 +89,8 @@ def digest_of_run(about: Saved) -> str:
     return digest([about[key] for key in ("settings", "recipe", "identity")])
 
 
-def version_of(saved: Saved | None) -> str | None:
+def version_of(saved: Saved) -> str:
     """Tells these weights from any others."""
-    if not saved:
-        return None
     weights = [hashlib.sha256(w.numpy().tobytes()).hexdigest() for w in saved["weights"].values()]
     return digest([saved["settings"], weights])
 

@@ -3,29 +3,25 @@
 import ast
 import functools
 import importlib.util
-import os
 import sysconfig
 import time
 from pathlib import Path
-from typing import Any
 
 from plumbing import IMPORTED_AT
 from plumbing.running.checkpoints import digest
 
 OURS = {"data", "gap", "models", "yt8m"}  # they count even when they are installed
-LIBRARIES = {"plumbing", "numpy", "torch", "tfrecord", "google"}  # and these never do
 
 
 def digest_of(script: str) -> str:
-    digests, waiting = {}, [Path(script)]
+    texts, waiting = {}, [Path(script)]
     while waiting:
-        file = waiting.pop()
-        if file not in digests:
-            digests[file], imported = read(file.read_bytes())
-            waiting += [path for name in imported - LIBRARIES for path in files_of(name)]
+        if (file := waiting.pop()) not in texts:
+            texts[file], imported = read(file.read_bytes())
+            waiting += [path for name in imported - {"plumbing"} for path in files_of(name)]
     # A file that was saved after we started may or may not be what runs here.
-    unsure = any(IMPORTED_AT < file.stat().st_mtime <= time.time() for file in digests)
-    return digest([sorted(digests.values()), (os.getpid(), IMPORTED_AT) if unsure else None])
+    unsure = any(IMPORTED_AT < file.stat().st_mtime <= time.time() for file in texts)
+    return digest([sorted(texts.values()), IMPORTED_AT if unsure else None])
 
 
 def files_of(name: str) -> list[Path]:
@@ -34,11 +30,9 @@ def files_of(name: str) -> list[Path]:
         spec = importlib.util.find_spec(name)
     except ValueError:  # it was made in memory
         return []
-    files = [Path(spec.origin)] if spec and spec.origin and spec.origin.endswith(".py") else []
-    folders = [Path(folder) for folder in spec.submodule_search_locations or []] if spec else []
-    if name not in OURS and any(map(is_installed, files + folders)):
-        return []
-    return files + [file for folder in folders for file in folder.rglob("*.py")]
+    places = map(Path, spec.submodule_search_locations or [spec.origin or "-"] if spec else [])
+    own = [place for place in places if name in OURS or not is_installed(place)]
+    return [file for place in own for file in [place, *place.rglob("*.py")] if file.suffix == ".py"]
 
 
 def is_installed(path: Path) -> bool:
@@ -47,28 +41,19 @@ def is_installed(path: Path) -> bool:
 
 
 @functools.cache
-def read(source: bytes) -> tuple[str, frozenset[str]]:
-    """A digest that is blind to comments, docstrings and layout, and the names that it imports."""
-    imported = set[str]()
-
-    def outline(node: Any) -> Any:
-        if isinstance(node, list):
-            return [outline(child) for child in node if not is_docstring(child)]
-        if not isinstance(node, ast.AST):
-            return node
-        if isinstance(node, ast.Import):
-            imported.update(alias.name.split(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            imported.add(node.module.split(".")[0])
-        parts = {name: outline(child) for name, child in ast.iter_fields(node)}
-        filled = {k: v for k, v in parts.items() if v not in (None, [])}  # Pythons differ in these
-        return [type(node).__name__, filled]
-
+def read(source: bytes) -> tuple[str, set[str]]:
+    """The text without its comments, docstrings and layout, and the names that it imports."""
     try:
-        return digest(outline(ast.parse(source))), frozenset(imported)
+        tree, imported = ast.parse(source), set[str]()
     except SyntaxError:  # a file of the user's package that nothing imports
-        return digest(source), frozenset()
-
-
-def is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        return str(source), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                imported |= {alias.name.split(".")[0] for alias in names}
+            case ast.ImportFrom(str(module), level=0):
+                imported.add(module.split(".")[0])
+            case ast.Module(body=body) | ast.ClassDef(body=body) | ast.FunctionDef(body=body):
+                if ast.get_docstring(node) is not None:
+                    del body[0]
+    return ast.unparse(tree), imported

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -13,6 +14,7 @@ from models import check_values, setting
 from plumbing.terminal import Parser
 
 PATHS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "PATH"}
+BY_COMMAND = object()  # first among the flags, it says that nothing has run before `train.main`
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Options:
         check_values(Options, vars(self))
 
 
-def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
+def parse(argv: tuple[Any, ...], recipe: type) -> argparse.Namespace:
     """The result's `given` has the settings that were set, and `told` the shards of each split."""
     parser = Parser(
         description="Train, validate, ensemble and submit on YouTube-8M (Zou et al., 2017).",
@@ -50,9 +52,11 @@ def parse(argv: Iterable[Any], recipe: type) -> argparse.Namespace:
     for table in models.Settings, recipe:
         add_fields(parser.add_argument_group(table.__name__.lower()), table)
 
-    words = [str(word) for arg in argv for word in (arg if is_several(arg) else [arg])]
+    by_command = argv[:1] == (BY_COMMAND,)
+    lists = (arg if is_several(arg) else [arg] for arg in argv[by_command:])
+    words = [str(word) for words in lists for word in words]
     args = parser.parse_args(words)
-    args.words = words
+    args.command, args.by_command = shlex.join(["python", "train.py", *words]), by_command
     args.told = {"train": args.train, "validate": args.validate, "test": args.test}
     if args.demo == any([args.data, *args.told.values()]):
         parser.error("give either shards, with --data PATH, or --demo")

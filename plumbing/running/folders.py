@@ -1,5 +1,6 @@
 """The output folder: one command writes there at a time, and no file in it is ever lost."""
 
+import filecmp
 import itertools
 import json
 import sys
@@ -7,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from plumbing.running.checkpoints import NAME
 from plumbing.running.machine import Machine
@@ -16,30 +17,12 @@ from yt8m import InputError, replacing
 
 if sys.platform == "win32":
     import msvcrt
-
-    BUSY = PermissionError
-
-    def set_lock(file: IO[bytes], on: bool) -> None:
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
 else:
     import fcntl
 
-    BUSY = BlockingIOError
-
-    def set_lock(file: IO[bytes], on: bool) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
-
-
-class Mark(NamedTuple):
-    """An unfinished run's folder has a hidden file that says what the run is."""
-
-    run: str  # a digest of its flags and data, which is in the file's name
-    code: str  # another, which is the file's text if only the command has trained the run
-    by_command: bool
-
-    @property
-    def name(self) -> str:
-        return f".unfinished-{self.run}"
+# An unfinished run has a file of this name, which ends in a digest of its flags and data.
+# If only the command has trained the run, the file holds a digest of the code.
+MARK = ".unfinished-"
 
 
 class Busy(InputError):
@@ -48,33 +31,30 @@ class Busy(InputError):
 
 @contextmanager
 def taken(
-    out: Path | None, name: str, machine: Machine, mark: Mark | None = None
+    out: Path | None, name: str, machine: Machine, run: str = "", code: str = ""
 ) -> Iterator[Path]:
-    """--out, or else the command's own unfinished run, or else the next number."""
+    """--out, or else the unfinished run that has these digests, or else the next number."""
     with ExitStack() as stack:
-        chosen = None
+        folder = None
         if machine.rank == 0:
-            chosen = unfinished(name, mark, stack) if mark and not out else None
-            chosen = chosen or stack.enter_context(locked(out or next_folder(name)))
-        folder = Path(machine.share(str(chosen))[0])  # the others read it only once it is ours
-        yield folder
-        for file in folder.glob(".unfinished-*") if chosen else []:
+            folder = unfinished(name, run, code, stack) if run and not out else None
+            folder = folder or stack.enter_context(locked(out or next_folder(name)))
+        yield machine.share(folder)[0]  # the others read it only once it is ours
+        for file in folder.glob(f"{MARK}*") if folder else []:
             file.unlink()
 
 
-def unfinished(name: str, mark: Mark, stack: ExitStack) -> Path | None:
+def unfinished(name: str, run: str, code: str, stack: ExitStack) -> Path | None:
     """Locks the folder that it returns. One that another command is using is passed over."""
-    for file in sorted(Path("runs").glob(f"{name}-*/{mark.name}")):
+    for file in sorted(Path("runs").glob(f"{name}-*/{MARK}{run}")):
         with suppress(Busy, FileNotFoundError), ExitStack() as trial:
             folder = trial.enter_context(locked(file.parent))
-            if file.read_text() == mark.code and mark.by_command:
+            if code and file.read_text() == code:
                 stack.push(trial.pop_all())
                 return folder
             if (folder / NAME).exists():
-                say(
-                    f"{folder} is unfinished, and has the same flags and data, but its code may "
-                    f"differ; to continue that run, add --out {folder}"
-                )
+                cause = "is unfinished, and has the same flags and data, but its code may differ"
+                say(f"{folder} {cause}; to continue that run, add --out {folder}")
     return None
 
 
@@ -94,19 +74,28 @@ def next_folder(name: str) -> Path:
 @contextmanager
 def locked(folder: Path) -> Iterator[Path]:
     """The lock dies with its process."""
-    with ExitStack() as stack:
-        with writable(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-            file = stack.enter_context(open(folder / ".lock", "ab"))
-        with suppress(OSError):  # some clusters' file systems have no locks: go on without
-            try:
-                set_lock(file, True)
-            except BUSY:
-                fix = "wait, or use another --out"
-                raise Busy(f"{folder}: in use by another command; {fix}") from None
-            stack.callback(set_lock, file, False)  # a forked worker may outlive us a little
-        yield folder
+    with writable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        (folder / ".lock").touch()
+    with open(folder / ".lock", "ab") as file:
+        set_lock(file, on=True)
+        try:
+            yield folder
+        finally:
+            set_lock(file, on=False)  # a forked worker may outlive us a little
+
+
+def set_lock(file: IO[bytes], on: bool) -> None:
+    with suppress(OSError):  # some clusters' file systems have no locks: go on without
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
+            else:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
+        except (BlockingIOError, PermissionError):
+            cause = "in use by another command; wait, or use another --out"
+            raise Busy(f"{Path(file.name).parent}: {cause}") from None
 
 
 @contextmanager
@@ -128,15 +117,11 @@ def fresh(folder: Path, machine: Machine) -> Iterator[None]:
     try:
         yield
     finally:
-        if all(new.exists() and same_bytes(new, old) for new, old in earlier.items()):
+        if all(new.exists() and filecmp.cmp(new, old, False) for new, old in earlier.items()):
             for old in earlier.values():
                 old.unlink()
         else:
             say(f"earlier results are now in {', '.join(map(str, earlier.values()))}")
-
-
-def same_bytes(one: Path, other: Path) -> bool:
-    return starts_with(one, other) and one.stat().st_size == other.stat().st_size
 
 
 def move_aside(paths: list[Path]) -> dict[Path, Path]:

@@ -1,7 +1,6 @@
 """Where a run happens: the device, its precision, the other processes, and signals."""
 
 import atexit
-import math
 import multiprocessing
 import os
 import random
@@ -10,10 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,13 +19,11 @@ import torch.distributed as dist
 from torch import nn
 
 import models
-from plumbing.reading.workers import STOP_SIGNALS, seed_cpu
+from plumbing.reading.workers import STOP_SIGNALS
 from plumbing.running.flags import Options
 from plumbing.terminal import naming_the_file, say
 from yt8m import InputError
 
-IS_COMMAND = ContextVar("is_command", default=False)  # else we know nothing of our caller
-Value = TypeVar("Value")
 OUT_OF_MEMORY = (
     "out of memory; lower --batch-size or --hidden. "
     "If training had ended, give the lower --batch-size to --predict RUN"
@@ -43,7 +39,7 @@ class Stop(KeyboardInterrupt):
 
 
 class Machine:
-    def __init__(self, options: Options, alone: bool = False) -> None:
+    def __init__(self, options: Options, alone: bool = False, by_command: bool = False) -> None:
         """`alone` ignores torchrun."""
         self.options = options
         place = (0, 1, 0, 1) if alone else place_among_processes()
@@ -61,8 +57,9 @@ class Machine:
             raise InputError(f"PyTorch can use no GPU {self.device}; {fix}, or use --device cpu")
         # A CPU's cores are better spent on the model. And a worker that is not forked runs the
         # caller's script again, which may have no `__main__` guard.
-        spare = max(1, min(8, usable_cores() // neighbours - 1))
-        unasked = spare if self.cuda and (IS_COMMAND.get() or processes_fork()) else 0
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        spare = max(1, min(8, cores // neighbours - 1))
+        unasked = spare if self.cuda and (by_command or processes_fork()) else 0
         self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
@@ -135,7 +132,7 @@ class Machine:
             return model
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
-    def share(self, value: Value) -> list[Value]:
+    def share(self, value: object) -> list:
         """Every process's value, in every process. If one of them has failed, all fail here."""
         values = [value] * self.world
         if self.world > 1:
@@ -146,7 +143,10 @@ class Machine:
                 raise shared if self.rank == 0 else SystemExit(1)  # one message is enough
         return values
 
-    def gather(self, values: list[Value]) -> list[Value]:
+    def ours(self, plan: np.ndarray) -> np.ndarray:
+        return np.array_split(plan, self.world)[self.rank]
+
+    def gather(self, values: list) -> list:
         """Every process's list, end to end."""
         return [value for theirs in self.share(values) for value in theirs]
 
@@ -194,6 +194,12 @@ class Machine:
             raise Stop
 
 
+def seed_cpu(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     on_a_cpu = "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)
     return on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -207,20 +213,15 @@ def leave_group() -> None:
 
 def place_among_processes() -> tuple[int, int, int, int]:
     """(rank, processes), and the same within this machine. An empty variable counts as unset."""
-    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
-    found = {name: os.getenv(name, "").strip() for name in names}
-    if found["WORLD_SIZE"] == "1" or (not found["WORLD_SIZE"] and found["RANK"] in ("", "0")):
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    rank, world, local_rank, neighbours = (os.getenv(name, "").strip() for name in names)
+    if world == "1" or (not world and rank in ("", "0")):
         return 0, 1, 0, 1
-    numbers = [found["RANK"], found["WORLD_SIZE"], found["LOCAL_RANK"] or "0"]
-    numbers.append(found["LOCAL_WORLD_SIZE"] or "1")
-    if found["MASTER_ADDR"] and found["MASTER_PORT"] and all(map(str.isdecimal, numbers)):
-        rank, world, local_rank, neighbours = map(int, numbers)
-        if rank < world:
-            return rank, world, local_rank, neighbours
-    raise InputError(
-        f"RANK is {found['RANK']!r} and WORLD_SIZE is {found['WORLD_SIZE']!r}, which does not tell "
-        "us where the other processes are; start them with torchrun, or unset both to run alone"
-    )
+    with suppress(ValueError):
+        if os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT") and 0 <= int(rank) < int(world):
+            return int(rank), int(world), int(local_rank or 0), int(neighbours or 1)
+    fix = "start them with torchrun, or unset both to run alone"
+    raise InputError(f"RANK={rank} WORLD_SIZE={world} does not locate the other processes; {fix}")
 
 
 def set_precision(switch: Any, precision: str) -> None:
@@ -246,14 +247,3 @@ def fast_precision(device: torch.device, model: nn.Module) -> torch.dtype:
 def processes_fork() -> bool:
     default = multiprocessing.get_all_start_methods()[0]
     return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def memory() -> float:
-    """This machine's, in bytes. Windows needs no check: it refuses at once what it cannot give."""
-    if sys.platform == "win32":
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,27 +1,22 @@
 """From flags to a job. All that can be refused is refused here, before any training."""
 
-import shlex
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import data
 import models
 from plumbing.reading import classes, shards, splits, tables
-from plumbing.reading.index import Index
 from plumbing.reading.splits import Splits
-from plumbing.reading.workers import Loader
-from plumbing.running import checkpoints, code, flags, folders, weights
-from plumbing.running.checkpoints import NAME, Saved
+from plumbing.running import checkpoints, code, flags, folders, runs, weights
 from plumbing.running.flags import fields_of
 from plumbing.running.job import Job
-from plumbing.running.machine import IS_COMMAND, Machine
-from plumbing.running.runs import Run
-from plumbing.terminal import clean_exit, say
+from plumbing.running.machine import Machine
+from plumbing.terminal import say
 from yt8m import InputError
 
 
@@ -36,16 +31,8 @@ class Script(NamedTuple):
 
 
 @contextmanager
-def as_command() -> Iterator[None]:
-    with clean_exit(), ExitStack() as end:
-        end.callback(IS_COMMAND.reset, IS_COMMAND.set(True))
-        yield
-
-
-@contextmanager
-def job(argv: Iterable[object], script: Script) -> Iterator[Job]:
+def job(argv: tuple[object, ...], script: Script) -> Iterator[Job]:
     args = flags.parse(argv, script.recipe)
-    args.command = shlex.join(["python", "train.py", *args.words])
     args.code = None if args.predict else code.digest_of(script.file)  # before indexing takes hours
     implied = dict(script.authors) if args.authors else {}
     if args.demo:
@@ -53,7 +40,7 @@ def job(argv: Iterable[object], script: Script) -> Iterator[Job]:
     if args.init or args.predict:  # a run keeps its width
         implied.pop("hidden", None)
     args.given = implied | args.given
-    with Machine(args.options).working() as machine, ExitStack() as end:
+    with Machine(args.options, by_command=args.by_command).working() as machine, ExitStack() as end:
         if args.demo:
             args.data = end.enter_context(tempfile.TemporaryDirectory())
             data.synthesize(args.data)
@@ -76,45 +63,40 @@ def training(args: Namespace, script: Script, videos: Splits, machine: Machine) 
     if theirs and not vocabulary.matches(theirs):  # another list of classes gets a new head
         inherited = {name: w for name, w in inherited.items() if not name.startswith("head.")}
 
-    name, given, settings = choose_model(args, videos.train, vocabulary.size, parent)
-    size = len(videos.train)
+    name, given, base = choose_model(args, videos, parent)
+    values = fields_of(models.Settings, base | given | {"classes": vocabulary.size})
+    settings, size = models.Settings(**values), len(videos.train)
     recipe, settings = script.choose_recipe(given, settings, size, machine.world, bool(parent))
     check_crops(args.given, settings)
     splits.check_readable(videos, settings)
 
-    float32 = args.options.float32
-    about = checkpoints.begin(settings, recipe, videos.train, vocabulary, parent, float32)
+    about = checkpoints.of_data(videos.train, vocabulary, parent, args.options.float32)
+    about |= {"settings": asdict(settings), "recipe": asdict(recipe)}
     about |= {"flags": [*given], "command": args.command, "code": args.code}
-    begun = args.out and (args.out / NAME).exists()  # then it must keep its shards as they are
-    if parent and theirs and not begun:  # check the ids
-        splits.trained_on(videos.train, checkpoints.seen_by(parent), own=not theirs.release)
-    videos = splits.without_seen(videos, checkpoints.seen_by(about), own=not vocabulary.release)
-    mark = folders.Mark(checkpoints.digest_of_run(about), args.code, IS_COMMAND.get())
-    with folders.taken(args.out, name, machine, mark) as folder, ExitStack() as end:
+    begun = args.out and (args.out / checkpoints.NAME).exists()  # then it keeps its shards
+    if parent and not begun:
+        checkpoints.seen_by(parent).trained_on(videos.train)  # for its check of the ids
+    videos = checkpoints.seen_by(about).left_out_of(videos)
+    digest = checkpoints.digest_of_run(about)
+    known_code = args.code if args.by_command and not args.out else ""
+    with folders.taken(args.out, name, machine, digest, known_code) as folder:
         saved, trained = {}, []
-        if (folder / NAME).exists():
+        if (folder / checkpoints.NAME).exists():
             saved = checkpoints.read(folder)
             checkpoints.check_same(saved, about, videos.train, parent)
             about |= {key: about[key] | saved[key] for key in ("settings", "recipe")}
-            model = weights.restore(saved)
-            settings = model.settings
+            model = weights.restore(saved, machine.device if saved["finished"] else "cpu")
+            settings, trained = model.settings, [model] if saved["finished"] else []
             recipe = script.recipe(**fields_of(script.recipe, about["recipe"]))
-            trained = [weights.to_device(model, machine)] if saved["finished"] else []
         if machine.rank == 0:
-            (folder / mark.name).write_text(args.code if mark.by_command and not args.out else "")
-        end.enter_context(folders.fresh(folder, machine))
-        run = Run(folder, about, saved, training_loader(videos, settings, recipe, machine), machine)
-        announce(videos, folder, finished=bool(trained))
-        try:
-            yield Job(videos, settings, recipe, machine, folder, trained, names, inherited, run)
-        except BaseException as fault:
-            if type(fault) is not KeyboardInterrupt:  # that one, unlike Stop, may have cut a step
-                with machine.deferring_signals():
-                    run.save()
-            if isinstance(fault, KeyboardInterrupt):
-                again = "run the same command again" if mark.by_command else f"add --out {folder}"
-                raise KeyboardInterrupt(f"interrupted; to continue, {again}") from None
-            raise
+            (folder / f"{folders.MARK}{digest}").write_text(known_code)
+        stride, crops = settings.crop_stride, recipe.train_crops
+        cropped = data.Videos(videos.train, settings.classes, stride, crops, training=True)
+        with folders.fresh(folder, machine):
+            run = runs.Run(folder, about, saved, cropped, machine)
+            announce(videos, folder, finished=bool(trained))
+            with run.saving_on_faults(args.by_command):
+                yield Job(videos, settings, recipe, machine, folder, trained, names, inherited, run)
 
 
 @contextmanager
@@ -122,14 +104,12 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
     ensemble, recipes, vocabularies = [], [], {}
     for run in args.predict:
         saved = checkpoints.read(run)
-        model = weights.restore(saved)
-        splits.check_readable(videos, model.settings)
+        ensemble.append(weights.restore(saved, machine.device))
+        splits.check_readable(videos, ensemble[-1].settings)
         vocabularies[run] = checkpoints.vocabulary_of(saved, videos.validate)
-        seen, own = checkpoints.seen_by(saved), not vocabularies[run].release
-        videos = splits.without_seen(videos, seen, own, needed=not videos.test)
+        videos = checkpoints.seen_by(saved).left_out_of(videos, needed=not videos.test)
         if not saved["finished"]:
             say(f"{run} has not finished training")
-        ensemble.append(weights.to_device(model, machine))
         recipes.append(script.recipe(**fields_of(script.recipe, saved["recipe"])))
     check_used(args.given, ensemble)
     vocabulary = classes.for_prediction(videos, args.given.get("classes"), vocabularies)
@@ -137,37 +117,22 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
     batch_size = args.given.get("batch_size", min(recipe.batch_size for recipe in recipes))
     settings, recipe = ensemble[0].settings, replace(recipes[0], batch_size=batch_size)
 
-    if args.out and (args.out / NAME).exists():
+    if args.out and (args.out / checkpoints.NAME).exists():
         raise InputError(f"{args.out} holds a run, and its own scores; use another --out")
     with folders.taken(args.out, "predict", machine) as folder, folders.fresh(folder, machine):
         if machine.rank == 0:
             folders.write_json(folder / "settings.json", {"command": args.command})
-        yield Job(videos, settings, recipe, machine, folder, ensemble, names)
+        yield Job(videos, settings, recipe, machine, folder, ensemble, names, {}, None)
 
 
-def choose_model(
-    args: Namespace, videos: Index, size: int, parent: Saved | None
-) -> tuple[str, dict[str, Any], models.Settings]:
-    """The model's name, the flags with those that the name stands for, and its settings."""
+def choose_model(args: Namespace, videos: Splits, parent: dict | None) -> tuple[str, dict, dict]:
+    """The model's name, the flags with those that the name stands for, and its other settings."""
     if parent:
-        name, given = "fine-tuned", args.given
-        base = fields_of(models.Settings, parent["settings"]) | {"prior_bias": True}
-        check_kept(args.init, base, given)
-    else:
-        means_only = args.given.get("encoder") == "mlp" or videos.shards[0].level == "video-level"
-        name = args.model or ("mlp" if means_only else "attention")
-        base, given = {"inputs": videos.inputs()}, models.MODELS[name] | args.given
-    settings: dict[str, Any] = base | fields_of(models.Settings, given) | {"classes": size}
-    return name, given, models.Settings(**settings)
-
-
-def training_loader(
-    videos: Splits, settings: models.Settings, recipe: Any, machine: Machine
-) -> Loader:
-    stride, crops = settings.crop_stride, recipe.train_crops
-    cropped = data.Videos(videos.train, settings.classes, stride, crops, training=True)
-    place = machine.workers, machine.cuda, machine.rank, machine.world
-    return Loader(cropped, recipe.batch_size, *place, seeded=True)
+        check_kept(args.init, parent["settings"], args.given)
+        return "fine-tuned", args.given, parent["settings"] | {"prior_bias": True}
+    means_only = args.given.get("encoder") == "mlp" or videos.train.shards[0].level == "video-level"
+    name = args.model or ("mlp" if means_only else "attention")
+    return name, models.MODELS[name] | args.given, {"inputs": videos.train.inputs()}
 
 
 def announce(videos: Splits, folder: Path, finished: bool) -> None:

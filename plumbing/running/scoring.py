@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -18,7 +17,6 @@ from yt8m import CLASSES, MAX_CLASSES, AnyPath, InputError, check_range
 Pairs = tuple[list[int], list[float]]  # a row's labels and their scores
 Row = tuple[list[int], list[float], list[int]]  # those, and its true labels
 SUMMARY = "GAP {gap:.5f}  Hit@1 {hit_at_one:.5f}  PERR {perr:.5f}"  # of a report
-REWRITTEN = re.compile(r"#.+|TRUE|FALSE|[-+]?\d[\d.,/]*(E[-+]\d+)?|\d+-\w{3}|\w{3}-\d+")
 
 
 def main(argv: list[str] | None) -> None:
@@ -35,11 +33,10 @@ def main(argv: list[str] | None) -> None:
             parser.error("give labelled shards, with --data PATH")
         check_range("--classes", args.classes, 1, MAX_CLASSES)
         told = {"train": args.train, "validate": args.validate}
-        videos, seen = splits.for_scoring(args.data, told)
+        videos, train = splits.for_scoring(args.data, told)
         size = classes.for_reading(videos, args.classes, otherwise=MAX_CLASSES)
-        score(
-            args.file, videos, splits.held_out(videos, seen, own=size not in CLASSES.values()), size
-        )
+        seen = splits.Seen(own=size not in CLASSES.values()).adding(train)
+        score(args.file, videos, seen.held_out(videos), size)
 
 
 def score(path: AnyPath, videos: Index, waiting: np.ndarray, classes: int) -> None:
@@ -77,18 +74,14 @@ def read_submission(path: AnyPath, videos: Index, classes: int) -> Iterator[tupl
     numbers = {id: number for number, id in enumerate(videos.rows["id"].tolist())}
     read = bytearray(len(videos))
     for line, cell, text in read_table(path, SUBMISSION):
-        id = from_cell(cell.strip())
-        number = numbers.get(fingerprint(from_cell(cell).encode()))
-        if number is None:
-            number = numbers.get(fingerprint(id.encode()))
+        id, spaced = from_cell(cell.strip()), from_cell(cell)
+        number = numbers.get(fingerprint(id.encode()))
+        if spaced != id:  # the spaces may be a part of it
+            number = numbers.get(fingerprint(spaced.encode()), number)
         try:
-            if number is None and REWRITTEN.fullmatch(id):
-                raise ValueError(
-                    f"the id {id!r} is not in --data; if a spreadsheet rewrote it as a number, "
-                    "a date or a formula, score the file as it was before"
-                )
             if number is None:
-                raise ValueError(f"the id {id!r} is not among the labelled videos; check --data")
+                fix = "check --data, and that no spreadsheet has made it a number or a date"
+                raise ValueError(f"the id {id!r} is not among the labelled videos; {fix}")
             if read[number]:
                 raise ValueError(f"the id {id!r} is repeated; keep one row")
             pairs = parse_pairs(text.split(), classes)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from plumbing.terminal import say
 from yt8m import InputError
 
 
@@ -25,33 +26,48 @@ def by_name(things: Iterable[Any]) -> dict[str, Any]:
     return named
 
 
-def state_of(thing: Any, model: nn.Module) -> Any:
-    state = thing if isinstance(thing, dict) else thing.state_dict()
-    if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
-        names = names_in(thing, model)
-        groups = [g | {"params": [names[n] for n in g["params"]]} for g in state["param_groups"]]
-        state = {"state": {names[n]: s for n, s in state["state"].items()}, "param_groups": groups}
-    return plain(state, type(thing).__name__)
+def of_all(model: nn.Module, kept: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, thing in kept.items():
+        state = thing if isinstance(thing, dict) else thing.state_dict()
+        if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
+            names = names_in(thing, model)
+            state["state"] = {names[n]: moments for n, moments in state["state"].items()}
+            for group in state["param_groups"]:
+                group["params"] = [names[n] for n in group["params"]]
+        states[name] = plain(state, name)
+    pending = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
+    return {"kept": states, "gradients": plain(pending, "the model")}
 
 
-def load(thing: Any, state: Any, model: nn.Module) -> None:
-    if isinstance(thing, Optimizer):
-        names, groups = names_in(thing, model), thing.state_dict()["param_groups"]
-        stored = {tuple(group["params"]): group for group in state["param_groups"]}
-        for group in groups:
-            then = stored.get(tuple(names[n] for n in group["params"]), {})
-            group |= then | {"params": group["params"]}
-        moments = {
-            n: state["state"][name] for n, name in enumerate(names) if name in state["state"]
-        }
-        thing.load_state_dict({"state": moments, "param_groups": groups})
-    elif isinstance(thing, LambdaLR):  # a function of the step, which may have been edited
-        LambdaLR.__init__(thing, thing.optimizer, thing.lr_lambdas, state["last_epoch"] - 1)
-        thing._step_count += state["last_epoch"]  # or it may warn of a first step
-    elif isinstance(thing, dict):
-        thing.update(state)
-    elif state:  # a scaler that was idle has none
-        thing.load_state_dict(state)
+def load_all(saved: dict[str, Any], model: nn.Module, kept: dict[str, Any]) -> None:
+    model.load_state_dict(saved["weights"])
+    for name, gradient in saved["gradients"].items():
+        model.get_parameter(name).grad = gradient.to(model.get_parameter(name).device)
+    # Optimisers come first: a schedule sets its optimiser's rate, which loading that would undo.
+    for name, thing in sorted(kept.items(), key=lambda item: not isinstance(item[1], Optimizer)):
+        if (state := saved["kept"].get(name)) is None:
+            say(f"{saved['path']}: this run had no {name}, which starts afresh")
+        elif isinstance(thing, Optimizer):
+            thing.load_state_dict(by_position(state, thing, names_in(thing, model)))
+        elif isinstance(thing, LambdaLR):  # a function of the step, which may have been edited
+            LambdaLR.__init__(thing, thing.optimizer, thing.lr_lambdas, state["last_epoch"] - 1)
+            thing._step_count += state["last_epoch"]  # or it may warn of a first step
+        elif isinstance(thing, dict):
+            thing.update(state)
+        elif state:  # a scaler that was idle has none
+            thing.load_state_dict(state)
+
+
+def by_position(state: dict[str, Any], optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
+    """A group keeps its stored settings if it still has the same weights."""
+    groups = optimizer.state_dict()["param_groups"]
+    stored = {tuple(group["params"]): group for group in state["param_groups"]}
+    for group in groups:
+        then = stored.get(tuple(names[n] for n in group["params"]), {})
+        group |= then | {"params": group["params"]}
+    moments = {n: state["state"][name] for n, name in enumerate(names) if name in state["state"]}
+    return {"state": moments, "param_groups": groups}
 
 
 def names_in(optimizer: Optimizer, model: nn.Module) -> list[str]:

@@ -3,89 +3,71 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
 import models
-from plumbing.running import checkpoints
-from plumbing.running.checkpoints import Saved
-from plumbing.running.flags import fields_of
-from plumbing.running.machine import Machine
+from plumbing.running import flags, states
 from yt8m import AUDIO, RGB, InputError
 
 # The probe: four made-up videos, whose outputs show whether weights still fit the model's code.
 NOISE = bytearray(hashlib.shake_128(b"yt8m").digest(4 * 11 * (RGB + AUDIO)))
 FRAMES = torch.frombuffer(NOISE, dtype=torch.uint8).view(4, 11, -1)
 LENGTHS = torch.tensor([11, 7, 2, 1])
+CUDNN = "after a change to the LSTM's cell, take the cuDNN shortcut out of LSTM.forward"
+EDITED = f"undo the change to models.py, or train a new run. On a GPU, {CUDNN}"
+UNSAVED = (
+    "make every layer in models.Model.__init__, from its settings; keep all that is random in "
+    f"parameters or saved buffers; and {CUDNN}"
+)
+NOT_FINITE = (
+    "is not finite; any earlier checkpoint is kept. "
+    "Lower --lr or, if you changed the model, see that it reads no padding"
+)
 
 
-def restore(saved: Saved) -> models.Model:
-    fix = "undo the change to models.py, or train a new run"
-    try:
-        model = rebuild(saved["settings"], saved["weights"])
-    except InputError as error:
-        raise InputError(f"{saved['path']}: no longer fits the model ({error}); {fix}") from None
-    if saved["probe"] and not same_outputs(saved["probe"], probe(model)):
-        raise InputError(f"{saved['path']}: its model now computes something else; {fix}")
-    # For `predict_shards`:
-    vars(model).update(vocabulary=checkpoints.vocabulary_of(saved), seen=checkpoints.seen_by(saved))
-    return model
+def snapshot(model: models.Model) -> dict:
+    """The model's part of a checkpoint."""
+    outputs = probe(model)
+    if not all(output.isfinite().all() for output in outputs):
+        raise InputError(f"the model's output {NOT_FINITE}")
+    return {"weights": states.plain(model.state_dict(), "the model"), "probe": outputs}
 
 
-def rebuild(settings: dict[str, Any], weights: dict[str, Tensor]) -> models.Model:
-    """On the CPU. A setting that is newer than the weights takes its default."""
-    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
-        model = models.Model(models.Settings(**fields_of(models.Settings, settings)))
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(" ".join(str(error).split())[:200]) from None
-    return model.eval()
-
-
-def saved_copy(model: models.Model) -> models.Model:
-    try:
-        return rebuild(asdict(model.settings), model.state_dict())
-    except InputError as error:
-        fix = "make every layer in models.Model.__init__, from its settings"
-        raise InputError(f"the model could not be loaded again ({error}); {fix}") from None
-
-
-def unwrap(model: nn.Module) -> models.Model:
-    """The model inside PyTorch's wrappers, which compute what it does."""
-    if isinstance(model, AveragedModel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    model = getattr(model, "_orig_mod", model)  # torch.compile's
-    if not isinstance(model, models.Model):
-        raise InputError(f"a run saves a models.Model, not {type(model).__name__}; edit that class")
-    return model
-
-
-def to_device(model: models.Model, machine: Machine) -> models.Model:
-    on_the_cpu = probe(model)
-    check_agreement(on_the_cpu, model.to(machine.device))
-    return model
-
-
-def check_agreement(saved: list[Tensor], model: models.Model) -> None:
-    """Whether the model computes what its saved copy does."""
-    if not all(output.isfinite().all() for output in saved):
-        raise InputError("the model's output is not finite; see that it reads no padding")
-    if not same_outputs(saved, now := probe(model)):
-        raise InputError(
-            f"the model on {model.gain.device} and its saved copy on the CPU disagree; keep all "
-            "that is random in parameters or saved buffers, and after a change to the LSTM's "
-            "cell, take the cuDNN shortcut out of LSTM.forward"
-        )
-    if not same_outputs(now, probe(model, order=[3, 1, 0, 2])):
+def check_order(model: models.Model) -> None:
+    if not same_outputs(probe(model), probe(model, order=[3, 1, 0, 2])):
         raise InputError(
             "a video's output changes with its place in the batch; packed frames are sorted by "
             "length, so take a video's outputs from packing.restore_padding"
         )
+
+
+def restore(saved: dict, device: torch.device | str = "cpu", fix: str = EDITED) -> models.Model:
+    """A setting that is newer than the weights takes its default."""
+    run = saved.get("path", "this run")
+    settings = models.Settings(**flags.fields_of(models.Settings, saved["settings"]))
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
+        model = models.Model(settings).eval().to(device)
+    try:
+        model.load_state_dict(saved["weights"])
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{run}: the saved weights do not fit ({cause}); {fix}") from None
+    if saved["probe"] and not same_outputs(saved["probe"], probe(model)):
+        raise InputError(f"{run}: its saved model computes something else; {fix}")
+    return model
+
+
+def unwrap(model: object) -> models.Model:
+    """The model inside PyTorch's wrappers, which compute what it does."""
+    if isinstance(model, torch.optim.swa_utils.AveragedModel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    model = getattr(model, "_orig_mod", model)  # torch.compile's
+    if not isinstance(model, models.Model):
+        fix = "give train.load_model(RUN) for a run's folder, or put your layers in models.Model"
+        raise InputError(f"a {type(model).__name__} is not a model; {fix}")
+    return model
 
 
 def probe(model: models.Model, order: Sequence[int] = range(4)) -> list[Tensor]:
@@ -98,12 +80,10 @@ def probe(model: models.Model, order: Sequence[int] = range(4)) -> list[Tensor]:
 
 def same_outputs(then: list[Tensor], now: list[Tensor]) -> bool:
     """Within a hundredth for each video: above rounding on any machine, below a real change."""
-    for old, new in zip(then, now, strict=True):
-        if old.shape != new.shape:
-            return False
-        if not ((old - new).norm(dim=1) <= 0.01 * old.norm(dim=1) + 1e-4).all():
-            return False
-    return True
+    return all(
+        old.shape == new.shape and ((old - new).norm(dim=1) <= 0.01 * old.norm(dim=1) + 1e-4).all()
+        for old, new in zip(then, now, strict=True)
+    )
 
 
 @contextmanager
