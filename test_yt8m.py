@@ -437,8 +437,10 @@ def test_the_default_width_follows_the_data():
 def test_defaults_follow_the_data_the_width_and_the_processes():
     recipe, settings = chosen(4_906_660)
     assert (recipe, settings.dropout) == (train.Recipe(5, 128, 1e-3, 1, weight_decay=0), 0)
-    recipe, _ = chosen(100, hidden=64)
-    assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 20, 8e-3, 4)
+    recipe, _ = chosen(100, hidden=64)  # batches of a 16th of 128, and 16^¾ = 8
+    assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 20, 1e-3, 32)
+    assert chosen(100, hidden=64, encoder="mlp")[0].lr == 8e-3
+    assert chosen(100, hidden=64, given={"lr": 0.01})[0].head_rate == 4
     recipe, settings = chosen(22_160, classes=527, inputs="audio")  # as docs/training.md says
     assert (recipe.epochs, recipe.lr, settings.dropout) == (16, 0.004, pytest.approx(0.2))
     assert recipe.weight_decay * recipe.lr * 16 * 22_160 / 128 == pytest.approx(3)
@@ -622,7 +624,7 @@ def test_scores_match_a_plain_loop(classes, density, ties):
     assert (got.gap(), got.hit_at_one.mean(), got.perr.mean()) == pytest.approx(expected)
     assert gap.gap(scores, labels) == pytest.approx(expected[0])
     if classes < 20:
-        assert scoring.by_class(got, 1)[3] == pytest.approx(
+        assert dict(scoring.by_class(got))[3] == pytest.approx(
             plain_scores(scores[:, 3:4], labels[:, 3:4])[0]
         )
 

@@ -50,7 +50,7 @@ AUTHORS = {  # from their code's branch kunxu. --authors selects it in place of 
     # The rest switch off what we add for small datasets; docs/paper.md has every difference.
     "normalize": "l2",  # our default scales frames up, since tiny inputs learn slowly
     "prior_bias": False,  # our default starts at the labels' frequencies, which are slow to learn
-    "head_rate": 1.0,  # our default is up to 4, since a narrow model's head has few weights
+    "head_rate": 1.0,  # our default is higher, since a narrow model's head has few weights
     "dropout": 0.0,  # our default is up to 0.4, since we make more passes over fewer videos
     "weight_decay": 0.0,  # and we have some, for the same reason
 }
@@ -264,7 +264,10 @@ def choose_recipe(
     crops = given.get("train_crops", 1)
     batch_size = given.get("batch_size", min(128, max(8, videos // 40)))
     epochs = given.get("epochs", math.ceil(round(max(5, passes * small)) / crops))
-    lr = 0.002 * max(0.5, small) * (1 if fine_tuning else narrow)
+    lr, head_rate = 0.002 * max(0.5, small) * (1 if fine_tuning else narrow), narrow
+    if settings.encoder != "mlp" and "lr" not in given and not fine_tuning:
+        calm = min(1.0, batch_size / 128) ** 0.75  # noisy steps harm an LSTM, but not its head
+        lr, head_rate = lr * calm, head_rate / calm
 
     # More passes need more regularising, and five need none. Over a run, the weights decay by
     # weight_decay × lr × steps, so we fix that product. A low rate or few steps never raise it.
@@ -272,7 +275,7 @@ def choose_recipe(
     steps = max(400, epochs * crops * videos / (batch_size * processes))
     weight_decay = 0.0 if fine_tuning else strength * decay / (max(lr, given.get("lr", 0)) * steps)
 
-    recipe = Recipe(epochs, batch_size, lr, head_rate=narrow, weight_decay=weight_decay)
+    recipe = Recipe(epochs, batch_size, lr, head_rate, weight_decay)
     settings = replace(settings, dropout=given.get("dropout", strength * dropout))
     return replace(recipe, **fields_of(Recipe, given)), settings
 

@@ -11,6 +11,7 @@ from plumbing import IMPORTED_AT
 from plumbing.running.checkpoints import digest
 
 OURS = {"data", "gap", "models", "yt8m"}  # they count even when they are installed
+LIBRARIES = {"plumbing", "numpy", "torch", "tfrecord", "google"}  # and these never do
 
 
 def digest_of(script: str) -> str:
@@ -18,7 +19,7 @@ def digest_of(script: str) -> str:
     while waiting:
         if (file := waiting.pop()) not in texts:
             texts[file], imported = read(file.read_bytes())
-            waiting += [path for name in imported - {"plumbing"} for path in files_of(name)]
+            waiting += [path for name in imported - LIBRARIES for path in files_of(name)]
     # A file that was saved after we started may or may not be what runs here.
     unsure = any(IMPORTED_AT < file.stat().st_mtime <= time.time() for file in texts)
     return digest([sorted(texts.values()), IMPORTED_AT if unsure else None])
@@ -48,12 +49,14 @@ def read(source: bytes) -> tuple[str, set[str]]:
     except SyntaxError:  # a file of the user's package that nothing imports
         return str(source), set()
     for node in ast.walk(tree):
-        match node:
-            case ast.Import(names):
-                imported |= {alias.name.split(".")[0] for alias in names}
-            case ast.ImportFrom(str(module), level=0):
-                imported.add(module.split(".")[0])
-            case ast.Module(body=body) | ast.ClassDef(body=body) | ast.FunctionDef(body=body):
-                if ast.get_docstring(node) is not None:
-                    del body[0]
-    return ast.unparse(tree), imported
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.split(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            imported.add(node.module.split(".")[0])
+        elif isinstance(body := getattr(node, "body", None), list):
+            body[:] = [line for line in body if not is_docstring(line)]
+    return ast.unparse(tree).replace('"', "'"), imported  # Pythons differ in their quotes
+
+
+def is_docstring(line: ast.AST) -> bool:
+    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)

@@ -52,9 +52,10 @@ def parse(argv: tuple[Any, ...], recipe: type) -> argparse.Namespace:
     for table in models.Settings, recipe:
         add_fields(parser.add_argument_group(table.__name__.lower()), table)
 
-    by_command = argv[:1] == (BY_COMMAND,)
-    lists = (arg if is_several(arg) else [arg] for arg in argv[by_command:])
-    words = [str(word) for words in lists for word in words]
+    by_command = any(arg is BY_COMMAND for arg in argv)
+    words = list[str]()
+    for arg in argv[by_command:]:
+        words += map(str, arg if isinstance(arg, Iterable) and not isinstance(arg, str) else [arg])
     args = parser.parse_args(words)
     args.command, args.by_command = shlex.join(["python", "train.py", *words]), by_command
     args.told = {"train": args.train, "validate": args.validate, "test": args.test}
@@ -87,13 +88,8 @@ def add_fields(group: Any, table: type) -> None:
             kind = {"type": type(options[0]), "choices": options}
         else:
             kind = {"type": options[0], "metavar": "NAME" if options[0] is str else "N"}
-        group.add_argument(
-            "--" + field.name.replace("_", "-"), help=help.replace("%", "%%"), **kind
-        )
-
-
-def is_several(arg: object) -> bool:
-    return isinstance(arg, Iterable) and not isinstance(arg, str)
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, help=help.replace("%", "%%"), **kind)
 
 
 def path(text: str | os.PathLike[str]) -> Path:

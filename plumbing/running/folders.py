@@ -25,10 +25,6 @@ else:
 MARK = ".unfinished-"
 
 
-class Busy(InputError):
-    pass
-
-
 @contextmanager
 def taken(
     out: Path | None, name: str, machine: Machine, run: str = "", code: str = ""
@@ -36,9 +32,13 @@ def taken(
     """--out, or else the unfinished run that has these digests, or else the next number."""
     with ExitStack() as stack:
         folder = None
-        if machine.rank == 0:
-            folder = unfinished(name, run, code, stack) if run and not out else None
-            folder = folder or stack.enter_context(locked(out or next_folder(name)))
+        try:
+            if machine.rank == 0:
+                folder = unfinished(name, run, code, stack) if run and not out else None
+                folder = folder or stack.enter_context(locked(out or next_folder(name)))
+        except OSError as error:
+            cause = f"cannot write here ({error.strerror}); use another --out"
+            raise InputError(f"{out or 'runs'}: {cause}") from None
         yield machine.share(folder)[0]  # the others read it only once it is ours
         for file in folder.glob(f"{MARK}*") if folder else []:
             file.unlink()
@@ -47,7 +47,7 @@ def taken(
 def unfinished(name: str, run: str, code: str, stack: ExitStack) -> Path | None:
     """Locks the folder that it returns. One that another command is using is passed over."""
     for file in sorted(Path("runs").glob(f"{name}-*/{MARK}{run}")):
-        with suppress(Busy, FileNotFoundError), ExitStack() as trial:
+        with suppress(InputError, FileNotFoundError), ExitStack() as trial:
             folder = trial.enter_context(locked(file.parent))
             if code and file.read_text() == code:
                 stack.push(trial.pop_all())
@@ -60,51 +60,34 @@ def unfinished(name: str, run: str, code: str, stack: ExitStack) -> Path | None:
 
 def next_folder(name: str) -> Path:
     """Earlier versions ended a folder's name in eight hexadecimal digits, which are no number."""
+    Path("runs").mkdir(exist_ok=True)
     endings = (path.name.removeprefix(f"{name}-") for path in Path("runs").glob(f"{name}-*"))
     number = max((int(text) for text in endings if text.isdecimal() and len(text) < 8), default=0)
     while True:
         folder = Path("runs", f"{name}-{(number := number + 1)}")
-        with writable(folder):
-            folder.parent.mkdir(exist_ok=True)
-            with suppress(FileExistsError):  # another command was quicker
-                folder.mkdir()
-                return folder
+        with suppress(FileExistsError):  # another command was quicker
+            folder.mkdir()
+            return folder
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Path]:
     """The lock dies with its process."""
-    with writable(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        (folder / ".lock").touch()
-    with open(folder / ".lock", "ab") as file:
-        set_lock(file, on=True)
-        try:
-            yield folder
-        finally:
-            set_lock(file, on=False)  # a forked worker may outlive us a little
-
-
-def set_lock(file: IO[bytes], on: bool) -> None:
-    with suppress(OSError):  # some clusters' file systems have no locks: go on without
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    with open(folder / ".lock", "ab") as file, ExitStack() as end:
         try:
             if sys.platform == "win32":
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                end.callback(msvcrt.locking, file.fileno(), msvcrt.LK_UNLCK, 1)
             else:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
-        except (BlockingIOError, PermissionError):
-            cause = "in use by another command; wait, or use another --out"
-            raise Busy(f"{Path(file.name).parent}: {cause}") from None
-
-
-@contextmanager
-def writable(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        fix = "use another --out"
-        raise InputError(f"{folder}: cannot write here ({error.strerror}); {fix}") from None
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                end.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked worker may outlive us
+        except OSError as error:  # some clusters' file systems have no locks: go on without
+            if isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError):
+                fix = "wait, or use another --out"
+                raise InputError(f"{folder}: in use by another command; {fix}") from None
+        yield folder
 
 
 @contextmanager
@@ -117,6 +100,7 @@ def fresh(folder: Path, machine: Machine) -> Iterator[None]:
     try:
         yield
     finally:
+        filecmp.clear_cache()
         if all(new.exists() and filecmp.cmp(new, old, False) for new, old in earlier.items()):
             for old in earlier.values():
                 old.unlink()

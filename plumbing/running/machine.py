@@ -1,12 +1,11 @@
 """Where a run happens: the device, its precision, the other processes, and signals."""
 
 import atexit
-import multiprocessing
+import multiprocessing as mp
 import os
 import random
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -59,7 +58,8 @@ class Machine:
         # caller's script again, which may have no `__main__` guard.
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         spare = max(1, min(8, cores // neighbours - 1))
-        unasked = spare if self.cuda and (by_command or processes_fork()) else 0
+        method = mp.get_start_method(allow_none=True) or mp.get_all_start_methods()[0]
+        unasked = spare if self.cuda and (by_command or method == "fork") else 0
         self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
@@ -170,13 +170,12 @@ class Machine:
                 raise KeyboardInterrupt
             self.stopping = True
 
-        in_main_thread = threading.current_thread() is threading.main_thread()  # it alone gets them
         with ExitStack() as stack:
-            for number in STOP_SIGNALS if in_main_thread else []:
-                usual = signal.getsignal(number)
-                if (number.name, usual) != ("SIGHUP", signal.SIG_IGN):  # as nohup leaves it
-                    signal.signal(number, request_stop)
-                    stack.callback(signal.signal, number, usual or signal.SIG_DFL)
+            for number in STOP_SIGNALS:
+                if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
+                    with suppress(ValueError):  # only the main thread gets signals
+                        usual = signal.signal(number, request_stop)
+                        stack.callback(signal.signal, number, usual or signal.SIG_DFL)
             try:
                 yield
             except (RuntimeError, OSError, EOFError):
@@ -242,8 +241,3 @@ def fast_precision(device: torch.device, model: nn.Module) -> torch.dtype:
     # Emulated, bfloat16 is slower than float32. PyTorch can tell from 2.11 on.
     avx = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
     return torch.bfloat16 if avx and device.type == "cpu" else torch.float32
-
-
-def processes_fork() -> bool:
-    default = multiprocessing.get_all_start_methods()[0]
-    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"

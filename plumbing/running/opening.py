@@ -111,7 +111,7 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
         if not saved["finished"]:
             say(f"{run} has not finished training")
         recipes.append(script.recipe(**fields_of(script.recipe, saved["recipe"])))
-    check_used(args.given, ensemble)
+    check_kept(args.given, [vars(model.settings) for model in ensemble])
     vocabulary = classes.for_prediction(videos, args.given.get("classes"), vocabularies)
     names = tables.read_names(args.names, vocabulary) if args.names else []
     batch_size = args.given.get("batch_size", min(recipe.batch_size for recipe in recipes))
@@ -128,7 +128,7 @@ def predicting(args: Namespace, script: Script, videos: Splits, machine: Machine
 def choose_model(args: Namespace, videos: Splits, parent: dict | None) -> tuple[str, dict, dict]:
     """The model's name, the flags with those that the name stands for, and its other settings."""
     if parent:
-        check_kept(args.init, parent["settings"], args.given)
+        check_kept(args.given, [parent["settings"]], "dropout", "prior_bias", "crop", "stride")
         return "fine-tuned", args.given, parent["settings"] | {"prior_bias": True}
     means_only = args.given.get("encoder") == "mlp" or videos.train.shards[0].level == "video-level"
     name = args.model or ("mlp" if means_only else "attention")
@@ -144,18 +144,12 @@ def announce(videos: Splits, folder: Path, finished: bool) -> None:
         say(f"{folder} is finished, so this trains nothing; to train further, use --init {folder}")
 
 
-def check_kept(run: Path, settings: dict[str, Any], given: dict[str, Any]) -> None:
-    may_change = {"classes", "dropout", "prior_bias", "crop", "stride"}
-    for name in (settings.keys() & given.keys()) - may_change:
-        if given[name] != settings[name]:
-            cause = f"{run} has {name} {settings[name]}, which --init keeps"
-            raise InputError(f"{cause}; drop the flag that asks for {given[name]}")
-
-
-def check_used(given: dict[str, Any], ensemble: list[models.Model]) -> None:
-    for name, value in fields_of(models.Settings, given).items():
-        if name != "classes" and all(getattr(m.settings, name) != value for m in ensemble):
-            raise InputError(f"--predict cannot change a run's {name} to {value}; drop the flag")
+def check_kept(given: dict[str, Any], runs: list[dict[str, Any]], *may_change: str) -> None:
+    """A flag must agree with the settings of one of the runs."""
+    for name in (runs[0].keys() & given.keys()) - {"classes", *may_change}:
+        if all(settings[name] != given[name] for settings in runs):
+            cause = f"this cannot change a run's {name} to {given[name]}"
+            raise InputError(f"{cause}: it has {name} {runs[0][name]}; drop the flag")
 
 
 def check_crops(given: dict[str, Any], settings: models.Settings) -> None:

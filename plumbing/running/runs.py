@@ -72,7 +72,6 @@ class Run:
         self.path, self.about, self.saved = path, states.plain(about, "a setting"), saved
         self.videos, self.machine, self.recipe = videos, machine, about["recipe"]
         self.progress = now = Progress(**saved.get("progress", {}))
-        self.saved_at = now.epoch, now.step
         self.model: Model | None = None  # and the others, once the loop hands them over
         self.kept: dict[str, Any] = {}
         self.logged: tuple[Tensor, Tensor, Tensor, dict[str, Any]] | None = None
@@ -98,8 +97,7 @@ class Run:
             states.load_all(self.saved, model, self.kept)
             self.saved.clear()
         # Find out now, not after training, whether a save will load and compute the same.
-        weights.restore(self.checkpoint(model), fix=weights.UNSAVED)
-        weights.check_order(model)
+        weights.check_saves(model, self.checkpoint(model))
         self.model = model
         self.announce(model)
         read = partial(seeded_batch, self.videos)
@@ -162,12 +160,11 @@ class Run:
         with self.machine.deferring_signals():
             self.check_scaler(ended=True)
             saved = self.checkpoint(weights.unwrap(returned)) | {"finished": True}
-            model = weights.restore(saved, self.machine.device, weights.UNSAVED)
             if self.machine.rank == 0:
                 self.write(saved)
             self.model, self.kept = None, {}  # nothing may replace it, and a GPU needs the room
         self.machine.stop_if_asked()
-        return model
+        return weights.restore(saved).to(self.machine.device)
 
     # A step's books.
 
@@ -256,15 +253,13 @@ class Run:
         return self.about | changing | kept | weights.snapshot(model)
 
     def save(self, needed: bool = True) -> None:
-        new = self.saved_at != (self.progress.epoch, self.step)
-        if new and self.model and self.machine.rank == 0:
+        if self.model and self.step and self.machine.rank == 0:
             self.write(self.checkpoint(self.model), needed)
 
     def write(self, saved: dict[str, Any], needed: bool = True) -> None:
         try:
             with replacing(self.path / checkpoints.NAME, "wb") as file:
                 torch.save(saved, file)
-            self.saved_at = self.progress.epoch, self.step
             self.write_log()
         except InputError as error:
             if needed:

@@ -40,15 +40,8 @@ def main(argv: list[str] | None) -> None:
 
 
 def score(path: AnyPath, videos: Index, waiting: np.ndarray, classes: int) -> None:
-    def rows() -> Iterator[Row]:
-        for number, pairs in read_submission(path, videos, classes):
-            if waiting[number]:
-                waiting[number] = False
-                yield *pairs, videos.labels_of(number)
-        for number in np.flatnonzero(waiting).tolist():  # not in the file, but they count
-            yield [], [], videos.labels_of(number)
-
-    predictions, missing = join(judge(rows())), int(waiting.sum())
+    predictions = join(judge(read_submission(path, videos, waiting, classes)))
+    missing = int(waiting.sum())
     print(SUMMARY.format(**predictions.report()))
     print(f"{len(predictions.counts):,} videos, {missing:,} missing from the file")
     if 0 < missing < len(predictions.counts):
@@ -69,26 +62,29 @@ def judge(rows: Iterator[Row]) -> Iterator[Predictions]:
         yield best(scores, labels)
 
 
-def read_submission(path: AnyPath, videos: Index, classes: int) -> Iterator[tuple[int, Pairs]]:
-    """For each row, the number of its video in the index, and its pairs."""
+def read_submission(path: AnyPath, videos: Index, waiting: np.ndarray, size: int) -> Iterator[Row]:
+    """A row for each video that is `waiting`. Those that the file has are struck off."""
     numbers = {id: number for number, id in enumerate(videos.rows["id"].tolist())}
     read = bytearray(len(videos))
     for line, cell, text in read_table(path, SUBMISSION):
-        id, spaced = from_cell(cell.strip()), from_cell(cell)
+        id = from_cell(cell)  # its spaces may be a part of it
+        id = id if fingerprint(id.encode()) in numbers else from_cell(cell.strip())
         number = numbers.get(fingerprint(id.encode()))
-        if spaced != id:  # the spaces may be a part of it
-            number = numbers.get(fingerprint(spaced.encode()), number)
         try:
             if number is None:
                 fix = "check --data, and that no spreadsheet has made it a number or a date"
                 raise ValueError(f"the id {id!r} is not among the labelled videos; {fix}")
             if read[number]:
                 raise ValueError(f"the id {id!r} is repeated; keep one row")
-            pairs = parse_pairs(text.split(), classes)
+            pairs = parse_pairs(text.split(), size)
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         read[number] = True
-        yield number, pairs
+        if waiting[number]:
+            waiting[number] = False
+            yield *pairs, videos.labels_of(number)
+    for number in np.flatnonzero(waiting).tolist():  # not in the file, but they count
+        yield [], [], videos.labels_of(number)
 
 
 def parse_pairs(words: list[str], classes: int) -> Pairs:
@@ -128,17 +124,15 @@ def frequency_gap(predictions: Predictions) -> float:
     return average_precision(-np.arange(hits.size), hits, positives=len(truths))
 
 
-def by_class(predictions: Predictions, at_least: int) -> dict[int, float]:
-    """Average precision, within the top 20s, of each class with that many true videos."""
+def by_class(predictions: Predictions) -> Iterator[tuple[int, float]]:
+    """Average precision, within the top 20s, of each class with five true videos, else with one."""
     order = np.argsort(predictions.predicted, axis=None)
     labels, scores, hits = (array.ravel()[order] for array in predictions[:3])
     counts = np.bincount(predictions.true_labels)
     starts = np.searchsorted(labels, np.arange(len(counts) + 1))
-    precision = {}
-    for label in np.flatnonzero(counts >= at_least).tolist():
+    for label in np.flatnonzero(counts >= (5 if (counts >= 5).any() else 1)).tolist():
         rows = slice(starts[label], starts[label + 1])
-        precision[label] = average_precision(scores[rows], hits[rows], counts[label])
-    return precision
+        yield label, average_precision(scores[rows], hits[rows], counts[label])
 
 
 def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> Iterator[str]:
@@ -152,7 +146,6 @@ def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> I
         pairs = zip(predictions.predicted[row], predictions.scores[row], strict=True)
         true = ", ".join(names[label] for label in truths[row])
         yield f"{id}: {listed(pairs)}" + (f"  (true: {true})" if true else "")
-    if precision := by_class(predictions, at_least=5) or by_class(predictions, at_least=1):
-        ranked = sorted(precision.items(), key=lambda pair: pair[1])
+    if ranked := sorted(by_class(predictions), key=lambda pair: pair[1]):
         yield f"best topics by average precision: {listed(reversed(ranked))}"
         yield f"worst topics by average precision: {listed(ranked)}"

@@ -27,17 +27,21 @@ def by_name(things: Iterable[Any]) -> dict[str, Any]:
 
 
 def of_all(model: nn.Module, kept: dict[str, Any]) -> dict[str, Any]:
-    states = {}
-    for name, thing in kept.items():
-        state = thing if isinstance(thing, dict) else thing.state_dict()
-        if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
-            names = names_in(thing, model)
-            state["state"] = {names[n]: moments for n, moments in state["state"].items()}
-            for group in state["param_groups"]:
-                group["params"] = [names[n] for n in group["params"]]
-        states[name] = plain(state, name)
+    states = {name: plain(state_of(thing, model), name) for name, thing in kept.items()}
     pending = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     return {"kept": states, "gradients": plain(pending, "the model")}
+
+
+def state_of(thing: Any, model: nn.Module) -> Any:
+    state = thing if isinstance(thing, dict) else thing.state_dict()
+    if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
+        known = {weight: name for name, weight in model.named_parameters()}
+        trained = [weight for group in thing.param_groups for weight in group["params"]]
+        names = {n: known.get(weight, f"#{n}") for n, weight in enumerate(trained)}
+        state["state"] = {names.get(n, n): moments for n, moments in state["state"].items()}
+        for group in state["param_groups"]:
+            group["params"] = [names[n] for n in group["params"]]
+    return state
 
 
 def load_all(saved: dict[str, Any], model: nn.Module, kept: dict[str, Any]) -> None:
@@ -48,8 +52,11 @@ def load_all(saved: dict[str, Any], model: nn.Module, kept: dict[str, Any]) -> N
     for name, thing in sorted(kept.items(), key=lambda item: not isinstance(item[1], Optimizer)):
         if (state := saved["kept"].get(name)) is None:
             say(f"{saved['path']}: this run had no {name}, which starts afresh")
-        elif isinstance(thing, Optimizer):
-            thing.load_state_dict(by_position(state, thing, names_in(thing, model)))
+        elif isinstance(thing, Optimizer):  # a group with the same weights keeps its settings
+            stored = {tuple(group["params"]): group for group in state["param_groups"]}
+            groups = state_of(thing, model)["param_groups"]
+            groups = [group | stored.get(tuple(group["params"]), {}) for group in groups]
+            thing.load_state_dict(state | {"param_groups": groups})  # names serve as its numbers
         elif isinstance(thing, LambdaLR):  # a function of the step, which may have been edited
             LambdaLR.__init__(thing, thing.optimizer, thing.lr_lambdas, state["last_epoch"] - 1)
             thing._step_count += state["last_epoch"]  # or it may warn of a first step
@@ -57,23 +64,6 @@ def load_all(saved: dict[str, Any], model: nn.Module, kept: dict[str, Any]) -> N
             thing.update(state)
         elif state:  # a scaler that was idle has none
             thing.load_state_dict(state)
-
-
-def by_position(state: dict[str, Any], optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
-    """A group keeps its stored settings if it still has the same weights."""
-    groups = optimizer.state_dict()["param_groups"]
-    stored = {tuple(group["params"]): group for group in state["param_groups"]}
-    for group in groups:
-        then = stored.get(tuple(names[n] for n in group["params"]), {})
-        group |= then | {"params": group["params"]}
-    moments = {n: state["state"][name] for n, name in enumerate(names) if name in state["state"]}
-    return {"state": moments, "param_groups": groups}
-
-
-def names_in(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    names = {weight: name for name, weight in model.named_parameters()}
-    trained = [weight for group in optimizer.param_groups for weight in group["params"]]
-    return [names.get(weight, f"#{n}") for n, weight in enumerate(trained)]
 
 
 def plain(value: Any, owner: str) -> Any:

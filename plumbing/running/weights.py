@@ -28,15 +28,18 @@ NOT_FINITE = (
 
 
 def snapshot(model: models.Model) -> dict:
-    """The model's part of a checkpoint."""
-    outputs = probe(model)
+    """The model's part of a checkpoint. It is probed on the CPU, as a later command loads it."""
+    weights = states.plain(model.state_dict(), "the model")
+    outputs = probe(restore({"settings": vars(model.settings), "weights": weights}, fix=UNSAVED))
     if not all(output.isfinite().all() for output in outputs):
         raise InputError(f"the model's output {NOT_FINITE}")
-    return {"weights": states.plain(model.state_dict(), "the model"), "probe": outputs}
+    return {"weights": weights, "probe": outputs}
 
 
-def check_order(model: models.Model) -> None:
-    if not same_outputs(probe(model), probe(model, order=[3, 1, 0, 2])):
+def check_saves(model: models.Model, saved: dict) -> None:
+    if not same_outputs(saved["probe"], probe(model)):
+        raise InputError(f"the model and its saved copy on the CPU disagree; {UNSAVED}")
+    if not same_outputs(saved["probe"], probe(model, order=[3, 1, 0, 2])):
         raise InputError(
             "a video's output changes with its place in the batch; packed frames are sorted by "
             "length, so take a video's outputs from packing.restore_padding"
@@ -54,8 +57,8 @@ def restore(saved: dict, device: torch.device | str = "cpu", fix: str = EDITED) 
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{run}: the saved weights do not fit ({cause}); {fix}") from None
-    if saved["probe"] and not same_outputs(saved["probe"], probe(model)):
-        raise InputError(f"{run}: its saved model computes something else; {fix}")
+    if saved.get("probe") and not same_outputs(saved["probe"], probe(model)):
+        raise InputError(f"{run}: its model now computes something else; {fix}")
     return model
 
 
