@@ -1,6 +1,5 @@
 """Videos to batches: the crop, the epoch's order and padding. Also the synthetic dataset."""
 
-import itertools
 import math
 import secrets
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from plumbing.reading import splits
 from plumbing.reading.classes import for_reading
 from plumbing.reading.index import Index
 from plumbing.reading.shards import Paths
-from plumbing.reading.workers import Epochs, Workers, empty
+from plumbing.reading.workers import Workers, empty
 from yt8m import AUDIO, RGB, AnyPath, Video, check_range
 
 # Section 4.2: keep one frame in `stride`, which is 5. Only the start is random.
@@ -114,24 +113,32 @@ class Videos:
 # For a training loop of your own.
 
 
-def loader(
-    files: Paths,
-    batch_size: int = 128,
-    crop: bool = True,
-    workers: int = 0,
-    classes: int | None = None,
-    seed: int | None = None,
-    stride: int = 5,
-) -> Epochs:
+@dataclass
+class loader:
     """Shuffled batches of one split's shards. Each `for` loop over them is a new epoch."""
-    check_range("batch_size", batch_size, 1)
-    check_range("stride", stride, 1)
-    index = splits.one_split(files, workers)
-    classes = for_reading(index, classes, otherwise=yt8m.CLASSES[2017])
-    videos = Videos(index, classes, stride if crop else 1, training=True)
-    seed = secrets.randbits(31) if seed is None else seed
-    plans = (plan_epoch(index, seed, epoch) for epoch in itertools.count())
-    return Epochs(Workers(videos.batch, workers).map(videos.steps(p, batch_size)) for p in plans)
+
+    files: Paths
+    batch_size: int = 128
+    crop: bool = True
+    workers: int = 0
+    classes: int | None = None
+    seed: int | None = None
+    stride: int = 5
+
+    def __post_init__(self) -> None:
+        check_range("batch_size", self.batch_size, 1)
+        check_range("stride", self.stride, 1)
+        index = splits.one_split(self.files, self.workers)
+        classes = for_reading(index, self.classes, otherwise=yt8m.CLASSES[2017])
+        self.videos = Videos(index, classes, self.stride if self.crop else 1, training=True)
+        self.own_seed = secrets.randbits(31) if self.seed is None else self.seed
+        self.epoch = 0
+
+    def __iter__(self) -> Iterator[Batch]:
+        plan = plan_epoch(self.videos.index, self.own_seed, self.epoch)
+        self.epoch += 1
+        steps = self.videos.steps(plan, self.batch_size)
+        return Workers(self.videos.batch, self.workers).map(steps)
 
 
 # The synthetic dataset, for the demo and the tests.

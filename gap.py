@@ -71,7 +71,6 @@ def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
 
     depth = min(max(top, counts.max()), truth.shape[1])  # PERR may look beyond `top`
     confidence, chosen = (tensor.numpy(force=True) for tensor in scores.topk(depth))
-    check_scores(confidence)
     hits = np.take_along_axis(truth, chosen, axis=1)
     hits &= confidence > -np.inf  # which stands for "not predicted"
 
@@ -117,7 +116,6 @@ def to_cell(id: str) -> str:
 def mean_average_precision(scores: Array, labels: Array) -> float:
     """AudioSet's usual score. Each class that has a true video ranks all the videos."""
     scores, labels = (tensor.numpy(force=True) for tensor in as_tensors(scores, labels))
-    check_scores(scores)
     each = []
     for p, y in zip(scores.T, labels.T, strict=True):
         if y.any():  # as in scikit-learn, equal scores share the precision at their group's end
@@ -143,12 +141,9 @@ def as_tensors(scores: Array, labels: Array) -> tuple[Tensor, Tensor]:
         raise InputError(f"give scores and 0/1 labels, both (N, classes), not {shapes}")
     if labels.dtype != torch.bool and labels.count_nonzero() != (labels == 1).sum():
         raise InputError("the labels are not all 0 or 1; give the scores first, then the labels")
-    return scores if scores.dtype == torch.float32 else scores.double(), labels.bool()
-
-
-def check_scores(scores: np.ndarray) -> None:
-    if np.isnan(scores).any():  # NaN ranks above every number, so the best hold it
+    if scores.max().isnan():  # NaN ranks above every number
         raise InputError("the scores hold NaN; check the model that made them")
+    return scores if scores.dtype == torch.float32 else scores.double(), labels.bool()
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, cast, get_args, get_origin
-from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -185,15 +184,13 @@ def mean_frame(frames: Tensor, lengths: Tensor) -> Tensor:
 
 
 class MLP(nn.Sequential):
-    width: int  # of the descriptor
-
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
         for _ in range(settings.layers):
             self.extend([nn.Linear(width, settings.hidden), nn.ReLU()])
             width = settings.hidden
         self.append(nn.Dropout(settings.dropout))
-        self.width = width
+        self.width = width  # of the descriptor
 
     def forward(self, x: Tensor, packing: "Packing") -> Tensor:  # type: ignore[override]
         return super().forward(packing.restore_padding(x)[:, 0])
@@ -204,8 +201,6 @@ class MLP(nn.Sequential):
 
 class Stack(nn.Module):
     """Stacked LSTM layers (Figure 1), pooled at their end or at three points (Figure 2)."""
-
-    width: int  # of the descriptor
 
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
@@ -219,7 +214,7 @@ class Stack(nn.Module):
             layer = LSTM(width, hidden, both_ways, settings.layer_norm)
             self.layers.append(layer)
             width = layer.width
-        self.width = width
+        self.width = width  # of the descriptor
         self.directions = 2 if both_ways else 1
         self.points = settings.points
         self.attention = None
@@ -371,17 +366,15 @@ ENCODERS: dict[str, Callable[[int, Settings], Any]] = {"lstm": Stack, "mlp": MLP
 # Checks.
 
 CUDNN_STEPS = 65_535  # the longest sequence that it takes
-CHECKED_ON_GPU: WeakSet[Model] = WeakSet()
 
 
 def check_not_bytes(frames: Tensor, model: Model) -> None:
     """Floats are taken as dequantised. A GPU is asked once for each model, since we must wait."""
-    if not frames.is_floating_point() or frames.is_meta or model in CHECKED_ON_GPU:
+    if not frames.is_floating_point() or frames.is_meta or vars(model).get("checked_on_gpu"):
         return
     if yt8m.like_bytes(frames[0, 0].detach().float()):
         raise InputError(f"{yt8m.LIKE_BYTES} (models.dequantize)")
-    if frames.is_cuda:
-        CHECKED_ON_GPU.add(model)
+    vars(model)["checked_on_gpu"] = frames.is_cuda
 
 
 def check_values(table: type, values: dict[str, Any]) -> None:

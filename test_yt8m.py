@@ -333,7 +333,8 @@ def test_an_hour_long_video_is_whole_and_shrinks_its_batch():
 def test_two_steps_match_a_plain_calculation():
     videos = [video("a", [0, 2], 3), video("b", [1], 5), video("c", [2], 1)]
     start = "--data", shard("a", *videos), "--device", "cpu", "--float32", "--batch-size", 4
-    command(*start, "--model", "prototype", "--classes", 3, "--hidden", 4, "--out", "start")
+    first = "--model", "prototype", "--classes", 3, "--hidden", 4, "--lr", 0.008
+    command(*start, *first, "--out", "start")
     recipe = "--lr", 0.1, "--weight-decay", 0.5, "--head-l2", 0.2, "--clip", 0.1, "--dropout", 0
     command(*start, "--init", "start", "--epochs", 2, *recipe, "--head-rate", 3, "--out", "end")
 

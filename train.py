@@ -148,14 +148,10 @@ def train_step(
 
 def adam(model: models.Model, recipe: Recipe) -> Optimizer:
     """The authors' optimiser, with two departures: weight decay, and a faster head."""
-    body, head, biases_and_gains = [], [], []
-    for name, weight in model.named_parameters():
-        if weight.ndim < 2:
-            biases_and_gains.append(weight)
-        elif name.startswith("head."):
-            head.append(weight)
-        else:
-            body.append(weight)
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim > 1}
+    body = [weight for name, weight in matrices.items() if not name.startswith("head.")]
+    head = [weight for name, weight in matrices.items() if name.startswith("head.")]
+    biases_and_gains = [weight for weight in model.parameters() if weight.ndim < 2]
     decay, faster = recipe.weight_decay, recipe.head_rate
     groups = [  # the head's decay is divided by its speed-up, so that both parts shrink equally
         {"params": body, "weight_decay": decay},

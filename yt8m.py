@@ -100,9 +100,10 @@ def masked_crc(data: bytes | memoryview) -> bytes:
 def parse_video(payload: memoryview, check: bool = True) -> Video:
     """Turn `check` off only for a record that has passed before."""
     context, lists = open_payload(payload)
+    id_key = "video_id" if "video_id" in context else "id"
     if check:
-        check_record(context, lists)
-    id, labels = text_of(context[id_key(context)]), context["labels"].int64_list.value[:]
+        check_record(context, lists, id_key)
+    id, labels = text_of(context[id_key]), context["labels"].int64_list.value[:]
     if lists:  # AudioSet is YouTube-8M's sister: the same sound under another name, and no picture
         rgb = view_frames(lists.get("rgb", NOTHING), RGB)
         audio = view_frames(lists.get("audio_embedding") or lists.get("audio", NOTHING), AUDIO)
@@ -118,10 +119,6 @@ def dequantize(stored: ArrayLike) -> np.ndarray:
     """Stored features as float32. Zero bytes give -2, even where they stand for no audio."""
     array = as_features(stored)
     return array * np.float32(STEP) + np.float32(LOWEST) if array.dtype == np.uint8 else array
-
-
-def id_key(context: Context) -> str:
-    return "video_id" if "video_id" in context else "id"
 
 
 def text_of(feature: proto.Feature) -> str:
@@ -328,15 +325,18 @@ def why_no_header(header: bytes) -> str:
     return next((cause for sign, cause in signs.items() if re.match(sign, header)), other)
 
 
-def check_record(context: Context, lists: Lists) -> None:
+def check_record(context: Context, lists: Lists, id_key: str) -> None:
     found = lists.keys() & WIDTHS if lists else {key for key in MEAN_WIDTHS if key in context}
     if "RGB/feature/floats" in lists:
         raise InputError(f"it has MediaPipe's keys; {MEDIAPIPE}")
     if not found:
         keys = sorted([*context, *lists])[:9]
         raise InputError(f"it has no rgb or audio, only {keys}; if it is a video, {REWRITE}")
-    if len(found) == 1:  # the other half may be there, under another name
-        check_unknown_keys(context, lists)
+    others = {*(lists or context)} - found if len(found) == 1 else ()
+    for key in sorted(others):  # the other half may be there, under another name
+        size = first_frame(lists[key]).ByteSize() if lists else len(context[key].float_list.value)
+        if size > 32:  # features are far longer than, say, a timestamp
+            raise InputError(f"it has features under the unknown key {key!r}; {REWRITE}")
     for key in found:
         if lists and not is_frame_list(lists[key], WIDTHS[key]):
             floats = first_frame(lists[key]).HasField("float_list")
@@ -346,28 +346,19 @@ def check_record(context: Context, lists: Lists) -> None:
         if given and len(context[key].float_list.value) != MEAN_WIDTHS[key]:
             raise InputError(f"its {key} is not {MEAN_WIDTHS[key]} floats wide; {REWRITE}")
     if context:  # the VGGish demo writes none
-        check_context(context)
+        check_context(context[id_key], context["labels"])
 
 
-def check_unknown_keys(context: Context, lists: Lists) -> None:
-    if lists:  # a frame of features is far longer than, say, a timestamp
-        wide = [key for key in lists.keys() - WIDTHS if first_frame(lists[key]).ByteSize() > 32]
-    else:
-        wide = [key for key in {*context} - {*MEAN_WIDTHS} if context[key].float_list.value[32:]]
-    if wide:
-        raise InputError(f"it has features under the unknown key {min(wide)!r}; {REWRITE}")
-
-
-def check_context(context: Context) -> None:
-    id, labels = text_of(context[id_key(context)]), context["labels"].int64_list.value[:]
-    if not id or CONTROL.search(id) or len(context[id_key(context)].bytes_list.value) > 1:
+def check_context(id: proto.Feature, labels: proto.Feature) -> None:
+    text, numbers = text_of(id), labels.int64_list.value[:]
+    if not text or CONTROL.search(text) or len(id.bytes_list.value) > 1:
         raise InputError("its id is missing, split or has control characters; give it plain text")
-    if context["labels"].WhichOneof("kind") not in ("int64_list", None):
+    if labels.WhichOneof("kind") not in ("int64_list", None):
         raise InputError(f"its labels are not integers; {REWRITE}")
-    for label in labels:
+    for label in numbers:
         if not 0 <= label < MAX_CLASSES:
             raise InputError(f"label {label} is outside 0 to {MAX_CLASSES - 1}; renumber it")
-    check_class_numbers(labels)
+    check_class_numbers(numbers)
 
 
 ROW_OF_FLAGS = "a row of zeros and ones; give the classes' numbers, as np.flatnonzero(row) does"

@@ -164,6 +164,13 @@ def test_a_buffer_that_is_not_saved(toy, edit, values, works):
         assert "saved buffers" in refused("--data", toy, *TINY)
 
 
+def test_a_run_still_loads_if_training_changed_what_is_not_saved(toy, edit):
+    edit(models, "x *= self.gain", "x *= self.gain * getattr(self, 'warmth', 1)")
+    edit(train, "            model.train()", "            model.train().warmth = 3")
+    run = train.fit("--data", toy, *TINY)
+    assert report(train.fit("--data", toy, "--predict", run, "--device", "cpu")) == report(run)
+
+
 def test_every_weight_is_trained():
     model = models.build("mlp", classes=2, hidden=2)
     model.extra, model.scale = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.tensor(1.0))
@@ -322,6 +329,7 @@ KEEPER = "type('Mine', (), {'state_dict': lambda _: {'f': len}, 'load_state_dict
         ("schedule, scaler) as", f"schedule, scaler, {KEEPER}) as", "Mine holds a builtin"),
         ("schedule, scaler) as", "schedule, scaler, 3) as", "cannot keep a int"),
         ("    model.to(device)", "    model.more = nn.Linear(1, 1)", "Model.__init__"),
+        ("Model(job.settings,", "Model(replace(job.settings, points=2),", "from job.settings"),
         ("recipe.seed, epoch)", "recipe.seed, epoch)[:9]", "inside data.plan_epoch"),
     ],
 )

@@ -298,13 +298,20 @@ def test_finding_shards():
     for name in "d[1]/deep/trainA.tfrecord", "d[1]/testb.tfrecord", "d[1]/plan.json":
         shard(name, video(name))
     shard("outside.tfrecord", video())
-    for link, target in ("up", ".."), ("again", ".."), ("out", "../.."):
+    for link, target in ("up", ".."), ("again", ".."), ("out", "../.."), ("self", "self"):
         os.symlink(target, f"d[1]/deep/{link}")
     assert [path.name for path, _ in shards.find("d[1]").values()] == [
         "testb.tfrecord",
         "trainA.tfrecord",
     ]
     assert shards.find(["d*/*"]) == shards.find("d[1]") == shards.find("d*/**/*.tfrecord")
+
+
+def test_folders_that_link_to_each_other_are_read_once():
+    for one, other in itertools.permutations("abcdef", 2):
+        os.makedirs(f"d/{one}", exist_ok=True)
+        os.symlink(f"../{other}", f"d/{one}/{other}")
+    assert len(list(shards.walk("d"))) == 7
 
 
 def test_a_link_to_a_folder_names_its_split():

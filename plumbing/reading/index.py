@@ -105,7 +105,7 @@ class Index:
                         raise InputError("the file has changed since it was indexed; run again")
                 except (InputError, OSError) as error:
                     with suppress(OSError):
-                        os.unlink(entry_of(path))
+                        os.unlink(entry_of(path)[0])
                     raise yt8m.blame(error, path, number) from None
                 yield yt8m.video_in(payload, path, number, check=False)
 
@@ -117,16 +117,17 @@ def build(paths: Sequence[Path], workers: int = 0, unread: bool = False) -> Inde
     an entry counts only if it was made from this very file.
     """
     entries = {path: entry_of(path) for path in paths}
-    parts = {path: load(entry, path, unread) for path, entry in entries.items()}
-    if missing := [(path, entries[path]) for path, part in parts.items() if not part]:
-        size = 1 + len(missing) // 256  # small shards travel to the workers together
-        jobs = [missing[start : start + size] for start in range(0, len(missing), size)]
-        meter = Meter()
-        for done, scanned in enumerate(Workers(scan_and_store, workers).map(jobs), 1):
-            parts |= scanned
-            meter.videos += sum(len(rows) // ROW.itemsize for _, rows, _ in scanned.values())
-            meter.show("indexing", done / len(jobs))
-        prune(keep=set(entries.values()))
+    parts = {path: load(*entry, unread) for path, entry in entries.items()}
+    if missing := [(path, *entries[path]) for path, part in parts.items() if not part]:
+        with suppress(OSError):
+            os.makedirs(cache_folder(), exist_ok=True)
+        meter, together = Meter(), 1 + len(missing) // 256  # small shards travel in groups
+        scanned = Workers(scan_and_store, workers, together=together).map(missing)
+        for done, (path, part) in enumerate(scanned, 1):
+            parts[path] = part
+            meter.videos += len(part[1]) // ROW.itemsize
+            meter.show("indexing", done / len(missing))
+        prune(keep={entry for entry, _ in entries.values()})
     return join({path: part for path, part in parts.items() if part})
 
 
@@ -184,6 +185,7 @@ def fingerprint(data: bytes) -> int:
 
 VERSION = 2  # raise it whenever `scan` changes
 CACHE_BYTES = 1 << 30  # twice what all of YouTube-8M needs
+Stamp = list[int]  # within one mount: which file this is, and when anything last wrote to it
 
 
 def cache_folder() -> str:
@@ -191,42 +193,33 @@ def cache_folder() -> str:
     return os.path.join(home, "yt8m", "index")
 
 
-def entry_of(path: Path) -> str:
+def entry_of(path: Path) -> tuple[str, Stamp]:
     """By what another mount of the same storage keeps: name, size, date and the last 64 KiB."""
     with open(path, "rb", buffering=0) as file:
         now = os.fstat(file.fileno())
         file.seek(max(0, now.st_size - (64 << 10)))
         key = f"{VERSION} {path.name!a} {now.st_size} {now.st_mtime_ns} {crc32c(file.read())}"
-    return os.path.join(cache_folder(), hashlib.sha256(key.encode()).hexdigest()[:32])
+    name = hashlib.sha256(key.encode()).hexdigest()[:32]
+    return os.path.join(cache_folder(), name), [now.st_ino, now.st_ctime_ns]
 
 
-def stamp_of(path: Path) -> list[int]:
-    """Within one mount: which file this is, and when anything last wrote to it."""
-    now = os.stat(path)
-    return [now.st_ino, now.st_ctime_ns]
-
-
-def scan_and_store(job: list[tuple[Path, str]]) -> dict[Path, Part]:
+def scan_and_store(job: tuple[Path, str, Stamp]) -> tuple[Path, Part]:
     """An entry is a CRC, a line of JSON, the rows and the labels."""
+    path, entry, stamp = job
+    about, rows, labels = part = scan(path)
+    contents = json.dumps([stamp, about, len(rows)]).encode() + b"\n" + rows + labels
     with suppress(OSError):
-        os.makedirs(cache_folder(), exist_ok=True)
-    parts = {}
-    for path, entry in job:
-        stamp = stamp_of(path)
-        about, rows, labels = parts[path] = scan(path)
-        contents = json.dumps([stamp, about, len(rows)]).encode() + b"\n" + rows + labels
-        with suppress(OSError):
-            Path(entry).write_bytes(yt8m.masked_crc(contents) + contents)
-    return parts
+        Path(entry).write_bytes(yt8m.masked_crc(contents) + contents)
+    return path, part
 
 
-def load(entry: str, path: Path, unread: bool) -> Part | None:
+def load(entry: str, now: Stamp, unread: bool) -> Part | None:
     """The CRC also finds an entry that another command is still writing, so no lock is needed."""
     with suppress(OSError, ValueError), open(entry, "rb", buffering=0) as file:
-        stored = file.read()
-        if yt8m.masked_crc(stored[4:]) == stored[:4]:
-            line, arrays = stored[4:].split(b"\n", 1)
-            (then, about, size), now = json.loads(line.decode()), stamp_of(path)
+        crc, contents = file.read(4), file.read()
+        line, arrays = contents.split(b"\n", 1)
+        if yt8m.masked_crc(contents) == crc:
+            then, about, size = json.loads(line)
             remounted = then[0] != now[0]
             if then == now or (remounted and not unread):
                 return about, arrays[:size], arrays[size:]

@@ -23,7 +23,7 @@ TEST_FOLDER = re.compile(r"test(ing)?[_ -]?(set|data|shards|split|\d*)", re.IGNO
 UNSURE = "perhaps test"  # many a folder is a test of something else
 NOTHING_THERE = {  # by what the path has in it
     "://": "only local files can be read; copy the shards here, or mount their bucket",
-    ",": "no shards here; put spaces between several paths, not commas",
+    ",": "no *.tfrecord shards here; check the path. Between several, put spaces, not commas",
     "": "no *.tfrecord shards here; check the path",
 }
 Paths = AnyPath | Iterable[AnyPath]
@@ -117,13 +117,18 @@ def list_files(given: AnyPath) -> tuple[Path, list[tuple[str, str]]]:
     return next(filter(Path.is_dir, [Path(pattern), *Path(pattern).parents])), files
 
 
-def walk(folder: str, above: frozenset[Path] = frozenset()) -> Iterator[tuple[str, list[str]]]:
+def walk(top: str) -> Iterator[tuple[str, list[str]]]:
     """Each folder and its files, hidden ones aside. Links are followed, but never upward."""
-    if (real := Path(folder).resolve()) not in above:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-        yield folder, [entry.name for entry in entries if not entry.is_dir()]
-        for inside in sorted(entry.path for entry in entries if entry.is_dir()):
-            yield from walk(inside, above | {real, *real.parents})
+    waiting, seen = [(top, set[Path]())], set()
+    for folder, above in waiting:
+        real = Path(folder).resolve()
+        visit = real, splits_of_folders(Path(folder).relative_to(top).parts)
+        if real not in above and visit not in seen:
+            seen.add(visit)
+            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+            inside = {entry.path for entry in entries if os.path.isdir(entry)}
+            waiting += [(path, above | {real, *real.parents}) for path in sorted(inside)]
+            yield folder, [entry.name for entry in entries if entry.path not in inside]
 
 
 def expand(pattern: str) -> list[str]:

@@ -155,9 +155,8 @@ def for_scoring(data: list[str], told: dict[str, list[str]]) -> tuple[Index, Ind
     try:
         if not files["validate"]:
             rest = files["test"] if told["train"] else files.pop("train") + files["test"]
-            files["validate"] = [
-                s.path for s in index.build(rest, unread=True).shards if s.labelled
-            ]
+            found = index.build(rest, unread=True).shards
+            files["validate"] = [shard.path for shard in found if shard.labelled]
         train = index.build(files.get("train", []), unread=True)
     except InputError as error:
         fix = "To do without it, give only the shards to score against, with --validate"

@@ -5,8 +5,7 @@ import gzip
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 from plumbing.reading.classes import Vocabulary
 from yt8m import AGAIN, CLASSES, CONTROL, LFS_POINTER, LFS_START, MAX_CLASSES, AnyPath, InputError
@@ -62,21 +61,20 @@ def read_table(path: AnyPath, columns: tuple[str, str]) -> Iterator[Row]:
 
 def read_lines(path: AnyPath) -> tuple[list[str], Iterator[str]]:
     """The first 20, and all of them."""
-    if (suffix := Path(path).suffix.lower()) == ".zip":
-        raise InputError(f"{path}: this is a zip archive; unpack it")
-    lines = lines_of(path, gzip.open if suffix == ".gz" else open)
+    lines = lines_of(path)
     top = list(itertools.islice(lines, 20))
     if "".join(top).encode().startswith(LFS_START):
         raise InputError(f"{path}: {LFS_POINTER}")
     return top, itertools.chain(top, lines)
 
 
-def lines_of(path: AnyPath, opener: Callable) -> Iterator[str]:
+def lines_of(path: AnyPath) -> Iterator[str]:
+    opener = gzip.open if str(path).lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             yield from iter(lambda: file.readline(1 << 20), "")
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
+        raise InputError(f"{path}: not UTF-8 text; unpack it, or save it as CSV UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{path}: not a whole gzip file; {AGAIN}") from None
 

@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import itertools
 import os
 import re
 import signal
@@ -21,23 +22,23 @@ STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SI
 class Workers:
     """`map(function, jobs)` in `count` processes, which live on from one call to the next."""
 
-    def __init__(self, function: Callable[[Any], Any], count: int, pin_memory: bool = False):
+    def __init__(self, function: Callable, count: int, pin_memory: bool = False, together: int = 1):
         self.jobs: list[Any] = []
         self.results = DataLoader(
             Calls(function),
-            batch_size=None,
+            batch_size=together,
             sampler=self.jobs,
             num_workers=count,
             persistent_workers=count > 0,
             pin_memory=pin_memory,
-            collate_fn=copy.copy,  # by default it would convert every field
+            collate_fn=list,  # by default it would convert every field
             worker_init_fn=start_worker,
             generator=torch.Generator(),  # or it would draw from the caller's random numbers
         )
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         self.jobs[:] = jobs
-        for result in self.results:
+        for result in itertools.chain.from_iterable(self.results):
             if isinstance(result, InputError | OSError):
                 raise copy.copy(result)  # or a cycle through the traceback keeps the workers alive
             yield result
@@ -61,16 +62,6 @@ class Calls(Dataset[Any]):
             if not re.search("shared memory|/torch_", str(error)):
                 raise
             return InputError(f"{error}; enlarge /dev/shm (docker --shm-size), or use --workers 0")
-
-
-@dataclass
-class Epochs:
-    """Each `for` loop over this reads the next epoch."""
-
-    epochs: Iterator[Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return next(self.epochs)
 
 
 def empty(*shape: int, dtype: torch.dtype) -> torch.Tensor:

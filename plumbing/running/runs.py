@@ -250,7 +250,7 @@ class Run:
         self.mean_loss()
         changing = {"progress": states.plain(vars(self.progress), "the log"), "finished": False}
         kept = states.of_all(self.model or model, self.kept)
-        return self.about | changing | kept | weights.snapshot(model)
+        return self.about | changing | kept | weights.snapshot(model, self.about["settings"])
 
     def save(self, needed: bool = True) -> None:
         if self.model and self.step and self.machine.rank == 0:

@@ -18,7 +18,7 @@ LENGTHS = torch.tensor([11, 7, 2, 1])
 CUDNN = "after a change to the LSTM's cell, take the cuDNN shortcut out of LSTM.forward"
 EDITED = f"undo the change to models.py, or train a new run. On a GPU, {CUDNN}"
 UNSAVED = (
-    "make every layer in models.Model.__init__, from its settings; keep all that is random in "
+    "make every layer in models.Model.__init__, from job.settings; keep all that is random in "
     f"parameters or saved buffers; and {CUDNN}"
 )
 NOT_FINITE = (
@@ -27,10 +27,10 @@ NOT_FINITE = (
 )
 
 
-def snapshot(model: models.Model) -> dict:
+def snapshot(model: models.Model, settings: dict) -> dict:
     """The model's part of a checkpoint. It is probed on the CPU, as a later command loads it."""
     weights = states.plain(model.state_dict(), "the model")
-    outputs = probe(restore({"settings": vars(model.settings), "weights": weights}, fix=UNSAVED))
+    outputs = probe(restore({"settings": settings, "weights": weights}, fix=UNSAVED))
     if not all(output.isfinite().all() for output in outputs):
         raise InputError(f"the model's output {NOT_FINITE}")
     return {"weights": weights, "probe": outputs}
