@@ -442,6 +442,7 @@ def test_defaults_follow_the_data_the_width_and_the_processes():
     assert (recipe.batch_size, recipe.epochs, recipe.lr, recipe.head_rate) == (8, 20, 1e-3, 32)
     assert chosen(100, hidden=64, encoder="mlp")[0].lr == 8e-3
     assert chosen(100, hidden=64, given={"lr": 0.01})[0].head_rate == 4
+    assert chosen(100, hidden=64, given={"head_rate": 2})[0].lr == 8e-3
     recipe, settings = chosen(22_160, classes=527, inputs="audio")  # as docs/training.md says
     assert (recipe.epochs, recipe.lr, settings.dropout) == (16, 0.004, pytest.approx(0.2))
     assert recipe.weight_decay * recipe.lr * 16 * 22_160 / 128 == pytest.approx(3)

@@ -62,8 +62,8 @@ class Recipe:
 
     epochs: int = setting(MISSING, "default: by the number of videos", 1, 100_000)
     batch_size: int = setting(MISSING, "for each process; default: 8 to 128 videos", 1, 65_536)
-    lr: float = setting(MISSING, "the highest rate; default: by videos and width", 1e-12)
-    head_rate: float = setting(MISSING, "multiplies the head's --lr; default: by width", 1e-6, 1000)
+    lr: float = setting(MISSING, "at its highest; default: by videos, batch and width", 1e-12)
+    head_rate: float = setting(MISSING, "the head's rate / --lr; default: 1 or more", 1e-6, 1000)
     weight_decay: float = setting(MISSING, "decoupled; default: by the run's length", 0, 1000)
     schedule: Literal["linear", "staircase"] = setting("linear", "of the rate; see learning_rate")
     clip: float = setting(1.0, "the gradient's greatest norm", 1e-6)
@@ -245,7 +245,8 @@ def choose_recipe(
     """The flags that were `given`, and for the rest what suits this much data."""
     if given.get("schedule") == "staircase":  # it was made for their width, batches and one rate
         given = {name: AUTHORS[name] for name in ("hidden", "batch_size", "head_rate")} | given
-    if "hidden" not in given and settings.encoder != "mlp" and not fine_tuning:
+    new_lstm = settings.encoder != "mlp" and not fine_tuning
+    if new_lstm and "hidden" not in given:
         scale = min(1.0, videos * settings.classes / 1.5e10)  # 1 for all of YouTube-8M
         settings = replace(settings, hidden=64 * math.ceil(16 * scale**0.2))  # 256 on AudioSet
 
@@ -261,7 +262,7 @@ def choose_recipe(
     batch_size = given.get("batch_size", min(128, max(8, videos // 40)))
     epochs = given.get("epochs", math.ceil(round(max(5, passes * small)) / crops))
     lr, head_rate = 0.002 * max(0.5, small) * (1 if fine_tuning else narrow), narrow
-    if settings.encoder != "mlp" and "lr" not in given and not fine_tuning:
+    if new_lstm and "lr" not in given and "head_rate" not in given:
         calm = min(1.0, batch_size / 128) ** 0.75  # noisy steps harm an LSTM, but not its head
         lr, head_rate = lr * calm, head_rate / calm
 
