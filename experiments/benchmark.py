@@ -118,7 +118,7 @@ def result(args: argparse.Namespace, scratch: Path) -> None:
     print(TIMES)
     for path, peer, trials in [
         (args.means, "starter", ["--epochs 3", ""]),
-        (args.audioset, "kong", ["--hidden 256 --layers 1 --epochs 6"]),
+        (args.audioset, "kong", ["--hidden 192 --layers 1 --epochs 3 --train-crops 2"]),
     ]:
         if not path:
             continue
