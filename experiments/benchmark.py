@@ -28,6 +28,7 @@ from experiments.trials import print_row
 from plumbing.reading import shards
 
 ON_CPU = not torch.cuda.is_available()  # a GPU has room for one contender at a time
+QUICK = "--model bilstm --hidden 256 --layers 1 --epochs 6 --batch-size 256 --lr 0.006"
 SCALES = 1200, 12_000  # shards
 RAISED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 RATES = "| task | implementation | videos/s | range | ratio |\n|---|---|--:|--:|--:|"
@@ -116,13 +117,10 @@ def command(title: str, *argv: object) -> None:
 def result(args: argparse.Namespace, scratch: Path) -> None:
     """From the command to a GAP, on real videos."""
     print(TIMES)
-    for path, peer, trials in [
-        (args.means, "starter", ["--epochs 3", ""]),
-        (args.audioset, "kong", ["--hidden 192 --layers 1 --epochs 3 --train-crops 2"]),
-    ]:
+    for path, peer, quick in (args.means, "starter", "--epochs 3"), (args.audioset, "kong", QUICK):
         if not path:
             continue
-        common = "--data", path, *["--float32"] * args.float32
+        common, trials = ["--data", path, *["--float32"] * args.float32], [quick, ""]
         runs = [("train", *flags.split(), "--out", scratch / f"{peer} {flags}") for flags in trials]
         titles = [f"`train.py {flags}`" for flags in trials] + [f"`experiments.baselines {peer}`"]
         for title, argv in zip(titles, [*runs, ("experiments.baselines", peer)], strict=True):
