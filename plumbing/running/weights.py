@@ -51,14 +51,16 @@ def restore(saved: dict, device: torch.device | str = "cpu", fix: str = EDITED) 
     run = saved.get("path", "this run")
     settings = models.Settings(**flags.fields_of(models.Settings, saved["settings"]))
     with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
-        model = models.Model(settings).eval().to(device)
+        model = models.Model(settings).eval()
     try:
         model.load_state_dict(saved["weights"])
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{run}: the saved weights do not fit ({cause}); {fix}") from None
-    if saved.get("probe") and not same_outputs(saved["probe"], probe(model)):
-        raise InputError(f"{run}: its model now computes something else; {fix}")
+    for place in "cpu", device:  # cuDNN alone would not show an edit to the cell
+        model.to(place)
+        if saved.get("probe") and not same_outputs(saved["probe"], probe(model)):
+            raise InputError(f"{run}: its model now computes something else; {fix}")
     return model
 
 
