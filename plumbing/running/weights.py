@@ -57,7 +57,8 @@ def restore(saved: dict, device: torch.device | str = "cpu", fix: str = EDITED) 
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{run}: the saved weights do not fit ({cause}); {fix}") from None
-    for place in "cpu", device:  # cuDNN alone would not show an edit to the cell
+    # On the CPU too, since cuDNN alone would not show an edit to the cell.
+    for place in dict.fromkeys(["cpu", str(device)]):
         model.to(place)
         if saved.get("probe") and not same_outputs(saved["probe"], probe(model)):
             raise InputError(f"{run}: its model now computes something else; {fix}")
