@@ -120,7 +120,8 @@ def result(args: argparse.Namespace, scratch: Path) -> None:
     for path, peer, quick in (args.means, "starter", "--epochs 3"), (args.audioset, "kong", QUICK):
         if not path:
             continue
-        common, trials = ["--data", path, *["--float32"] * args.float32], [quick, ""]
+        common = "--data", path, *["--float32"] * args.float32
+        trials = quick, ""
         runs = [("train", *flags.split(), "--out", scratch / f"{peer} {flags}") for flags in trials]
         titles = [f"`train.py {flags}`" for flags in trials] + [f"`experiments.baselines {peer}`"]
         for title, argv in zip(titles, [*runs, ("experiments.baselines", peer)], strict=True):
