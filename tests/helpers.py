@@ -174,6 +174,17 @@ def scores_in(path):
     }
 
 
+def assert_same_scores(folder, other, name="validate.csv"):
+    """To rounding, which may swap the last label: so one that is left out scores as the last."""
+    ours, theirs = scores_in(Path(folder, name)), scores_in(Path(other, name))
+    assert list(ours) == list(theirs)
+    for a, b in zip(ours.values(), theirs.values(), strict=True):
+        assert len(a) == len(b)
+        for label in a | b:
+            expected = pytest.approx(b.get(label, min(b.values())), 1e-4)
+            assert a.get(label, min(a.values())) == expected
+
+
 @pytest.fixture(autouse=True, scope="session")
 def cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

@@ -29,6 +29,7 @@ from tests.helpers import (
     HERE,
     TINY,
     assert_same_run,
+    assert_same_scores,
     at_step,
     command,
     foreign,
@@ -667,8 +668,7 @@ def test_two_processes_with_uneven_shares(toy):
     assert [rows("run/log.csv")[-1][column] for column in ("videos", "step")] == ["26", "4"]
     command("--data", toy, "--predict", "run", "--device", "cpu", "--float32", "--out", "one")
     for name in "validate.csv", "test.csv":
-        alone = scores_in(f"one/{name}")
-        assert scores_in(f"run/{name}") == {id: pytest.approx(p, 0.02) for id, p in alone.items()}
+        assert_same_scores("run", "one", name)
 
 
 DAMAGE = """

@@ -10,18 +10,21 @@ import torch
 import train
 import yt8m
 from plumbing.running import checkpoints
-from tests.helpers import STORED, command, googles, refused, report, rows, scores_in, shard, video
+from tests.helpers import (
+    STORED,
+    assert_same_scores,
+    command,
+    googles,
+    refused,
+    report,
+    rows,
+    shard,
+    video,
+)
 
 COMMON = "--batch-size", 4, "--epochs", 2, "--device", "cpu", "--float32"
 OWN = "--classes", 5, "--hidden", 2, "--inputs", "audio"
 TWO, THREE, FOUR = STORED / "format-2", STORED / "format-3", STORED / "format-4"
-
-
-def assert_same_scores(folder, run):
-    then = scores_in(run / "validate.csv")
-    assert scores_in(Path(folder, "validate.csv")) == {
-        id: pytest.approx(scores, 1e-4) for id, scores in then.items()
-    }
 
 
 @pytest.mark.parametrize(
