@@ -19,7 +19,7 @@ import models
 import train
 from experiments.race import Round
 from plumbing.reading import index
-from plumbing.reading.workers import Workers
+from plumbing.reading.workers import START, Workers
 from plumbing.running.flags import Options
 from plumbing.running.machine import Machine
 
@@ -90,12 +90,10 @@ def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
     return padded, torch.tensor([len(f) for f in frames]), torch.from_numpy(labels)
 
 
-def package_batches(
-    files: list[str], workers: int, stride: int = 5, pin_memory: bool = False
-) -> Any:
-    options: Any = {"persistent_workers": workers > 0, "pin_memory": pin_memory}
-    videos = PackageShards(files, stride)
-    return DataLoader(videos, BATCH, num_workers=workers, collate_fn=collate, **options)
+def package_batches(files: list[str], workers: int, stride: int = 5, pin: bool = False) -> Any:
+    options: Any = {"persistent_workers": True, "multiprocessing_context": START} if workers else {}
+    options |= {"num_workers": workers, "pin_memory": pin}
+    return DataLoader(PackageShards(files, stride), BATCH, collate_fn=collate, **options)
 
 
 def package_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:
@@ -205,7 +203,7 @@ def plain_job(files: list[str], hidden: int, epochs: int) -> Round:
         model = Stock(hidden, packed=True).to(machine.device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         scaler = scaler_for(model, machine)
-        batches = package_batches(files, machine.workers, pin_memory=machine.cuda)
+        batches = package_batches(files, machine.workers, pin=machine.cuda)
         for _ in range(epochs):
             for frames, lengths, labels in batches:
                 with machine.autocast(model):

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import multiprocessing
 
 import pytest
 import torch
@@ -121,9 +120,9 @@ def test_a_card_with_an_old_driver(a_card, monkeypatch):
     assert "README's table" in refused("--demo", "--device", "cuda")
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_python_calls_start_workers_unasked_only_by_forking(a_card, monkeypatch, method):
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
+    monkeypatch.setattr(machine, "START", method)
     assert bool(machine.Machine(Options()).workers) == (method == "fork")
     assert machine.Machine(Options(), by_command=True).workers
 

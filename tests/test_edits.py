@@ -1,7 +1,6 @@
 """Changing the code."""
 
 import glob
-import multiprocessing
 import os
 import re
 import shutil
@@ -265,7 +264,7 @@ def test_augmentation_in_data_py_is_the_same_with_any_workers(toy, trained, edit
     edit(data, line, f"                {noise}\n{line}")
     alone = train.fit("--data", toy, *TINY, "--out", "alone")
     interrupt(command, "--data", toy, *TINY)
-    if multiprocessing.get_all_start_methods()[0] == "fork":  # only then do workers see the edit
+    if sys.platform == "linux":  # only then do workers see the edit
         interrupt(command, "--data", toy, *TINY, "--workers", 2, step=12)
     command("--data", toy, *TINY)
     assert_same_run("runs/attention-1", alone)

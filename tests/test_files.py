@@ -10,9 +10,9 @@ import re
 import shutil
 import sys
 import time
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -531,11 +531,23 @@ def test_workers_make_the_same_index(toy, monkeypatch):
         index.build([Path("bad")], workers=2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, workers are spawned")
+def test_a_script_with_workers_needs_no_main_guard(toy):
+    count = "sum(len(batch.ids) for batch in data.loader(sys.argv[1], workers=2))"
+    Path("count.py").write_text(f"import sys, data\nprint({count})")
+    assert script("count.py", toy / "train*").communicate(timeout=60) == ("78\n", "")
+
+
+def test_a_worker_that_ends_waits_for_its_queue_alone(monkeypatch):
+    threads = [Mock(), Mock()]
+    threads[0].name, threads[1].name = "QueueFeederThread", "Thread-1 (_serve)"
+    monkeypatch.setattr(workers.threading, "enumerate", lambda: threads)
+    workers.finish_sending()
+    assert [thread.join.called for thread in threads] == [True, False]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit the fault")
 def test_full_shared_memory_is_an_error_not_a_hang(toy, monkeypatch):
-    forking = partial(workers.DataLoader, multiprocessing_context="fork")
-    monkeypatch.setattr(workers, "DataLoader", forking)
-
     def full(_):
         raise RuntimeError("unable to allocate shared memory")
 

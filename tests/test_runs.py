@@ -640,9 +640,9 @@ def test_a_second_command_is_refused_and_a_second_ctrl_c_leaves_no_lock(toy):
 
 
 SPAWN = """
-import multiprocessing, os, signal, train
+import os, signal, train, plumbing.reading.workers
 if __name__ == "__main__":
-    multiprocessing.set_start_method("spawn")
+    plumbing.reading.workers.START = "spawn"
     step = train.train_step
     train.train_step = lambda *args: os.killpg(0, signal.SIGTERM) or step(*args)
     train.main()

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_in
 from yt8m import InputError
 
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+# A forked worker starts at once, with the code that runs here. A spawned one runs the script again.
+START = "fork" if sys.platform == "linux" else "spawn"
 
 
 class Workers:
@@ -29,6 +32,7 @@ class Workers:
             batch_size=together,
             sampler=self.jobs,
             num_workers=count,
+            multiprocessing_context=START if count else None,
             persistent_workers=count > 0,
             pin_memory=pin_memory,
             collate_fn=list,  # by default it would convert every field
@@ -81,5 +85,6 @@ def start_worker(_number: int) -> None:
 
 def finish_sending() -> None:
     """A spawned worker aborts if it exits while its queue's thread is still handling a tensor."""
-    for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join(timeout=2)
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":  # the others never end
+            thread.join(timeout=2)

@@ -1,7 +1,6 @@
 """Where a run happens: the device, its precision, the other processes, and signals."""
 
 import atexit
-import multiprocessing as mp
 import os
 import random
 import signal
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import models
-from plumbing.reading.workers import STOP_SIGNALS
+from plumbing.reading.workers import START, STOP_SIGNALS
 from plumbing.running.flags import Options
 from plumbing.terminal import naming_the_file, say
 from yt8m import InputError
@@ -54,12 +53,10 @@ class Machine:
         if self.cuda and self.device.index >= gpus:
             fix = "choose a build for your card and driver from the README's table"
             raise InputError(f"PyTorch can use no GPU {self.device}; {fix}, or use --device cpu")
-        # A CPU's cores are better spent on the model. And a worker that is not forked runs the
-        # caller's script again, which may have no `__main__` guard.
+        # A CPU's cores are better spent on the model. And to spawn, a script needs a main guard.
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         spare = max(1, min(8, cores // neighbours - 1))
-        method = mp.get_start_method(allow_none=True) or mp.get_all_start_methods()[0]
-        unasked = spare if self.cuda and (by_command or method == "fork") else 0
+        unasked = spare if self.cuda and (by_command or START == "fork") else 0
         self.workers = unasked if options.workers is None else options.workers
         self.stopping = self.agreed_to_end = False
 
@@ -238,6 +235,5 @@ def fast_precision(device: torch.device, model: nn.Module) -> torch.dtype:
             return torch.float16  # autocast gives cuDNN's LSTM float16, whatever is asked
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32  # these cannot overflow
-    # Emulated, bfloat16 is slower than float32. PyTorch can tell from 2.11 on.
-    avx = torch.__version__ >= "2.11" and torch.cpu.get_capabilities().get("avx512_bf16")
+    avx = torch.cpu.get_capabilities().get("avx512_bf16")  # emulated, it is slower than float32
     return torch.bfloat16 if avx and device.type == "cpu" else torch.float32
