@@ -4,7 +4,6 @@ python -m experiments.benchmark [--only SECTION...] [--data PATH] [--means PATH]
 """
 
 import argparse
-import importlib.util
 import itertools
 import os
 import re
@@ -64,8 +63,8 @@ def read(args: argparse.Namespace, scratch: Path) -> None:
     files = frame_shards(args, scratch, 20)
     ours = Contender("our loader", "contenders.our_reader")
     package = Contender("the `tfrecord` package", "contenders.package_reader")
-    tf_data = Contender("`tf.data`", "tf_data.reader")
-    peers = [tf_data, package] if importlib.util.find_spec("tensorflow") else [package]
+    tf_data = Contender("`tf.data`", "tf_data.reader", python=args.tensorflow)
+    peers = [tf_data, package] if args.tensorflow else [package]
     indexing = Contender("building our index", "contenders.our_index")
     print(RATES)
     race("cropped, one core", [ours, *peers, indexing], 5, cores=1, files=files)
@@ -174,6 +173,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", help="frame-level 2018 shards; default: synthetic")
     parser.add_argument("--means", help="real video-level shards, for `result`")
     parser.add_argument("--audioset", help="AudioSet's folder, for `result` and `paper`")
+    parser.add_argument("--tensorflow", metavar="PYTHON", help="one that has it, for `read`")
     parser.add_argument("--hidden", type=int, default=1024)
     parser.add_argument("--float32", action="store_true", help="no mixed precision, for anyone")
     args = parser.parse_args()

@@ -23,6 +23,7 @@ class Contender(NamedTuple):
     function: str  # module.function, under experiments/
     options: dict[str, Any] = {}
     environment: dict[str, str] = {}
+    python: str = sys.executable
 
 
 def race(
@@ -48,7 +49,8 @@ def time_heat(
     with ExitStack() as stack:
         processes = []
         for contender in contenders:
-            argv, environment = [sys.executable, "-m", __name__], os.environ | contender.environment
+            argv = [contender.python, "-m", __name__]
+            environment = os.environ | contender.environment
             process = Popen(argv, bufsize=0, stdin=PIPE, stdout=PIPE, env=environment)
             processes.append(stack.enter_context(process))
             ask(process, json.dumps([contender.function, shared | contender.options]))

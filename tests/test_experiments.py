@@ -1,6 +1,8 @@
 """Each script of experiments/, on a little synthetic data."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from experiments import (
     sweep,
     table2,
 )
-from tests.helpers import HERE, TINY, audioset, means, report, script, shard, video
+from tests.helpers import HERE, TINY, audioset, means, report, shard, video
 
 
 @pytest.fixture
@@ -112,7 +114,7 @@ def test_figures_name_a_run_by_its_command(toy, run):
 @pytest.mark.filterwarnings("ignore:Number of elements")
 def test_the_benchmarks_contenders_run(toy, run, monkeypatch):
     def in_this_process(work, entrants, rounds, in_turns=True, cores=0, **shared):
-        for title, function, options, _ in entrants:
+        for title, function, options, *_ in entrants:
             if function.startswith("contenders."):
                 one_round = getattr(contenders, function.split(".")[1])(**shared | options)
                 print(f"| {title} | {one_round()} |")
@@ -141,11 +143,11 @@ def test_the_benchmark_times_a_command(capsys):
     assert re.fullmatch(r"\| title \| [\d.]+ \| [\d,]+ \| 0.25 \|\n", capsys.readouterr().out)
 
 
+@pytest.mark.skipif("TENSORFLOW" not in os.environ, reason="set it to a Python that has TensorFlow")
 def test_the_tensorflow_peer(toy):
-    if not benchmark.importlib.util.find_spec("tensorflow"):
-        pytest.skip("needs TensorFlow")
     program = "import sys; from experiments import tf_data; print(tf_data.reader(sys.argv[1:])())"
-    assert script("-c", program, toy / "train0000.tfrecord").communicate()[0] == "13\n"
+    argv = os.environ["TENSORFLOW"], "-c", program, toy / "train0000.tfrecord"
+    assert subprocess.check_output(argv, cwd=HERE, text=True) == "13\n"
 
 
 def test_card_fails_without_a_gpu(monkeypatch):
