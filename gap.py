@@ -69,7 +69,7 @@ def best(scores: Array, labels: Array, top: int = TOP) -> Predictions:
     videos, true_labels = np.divmod(np.flatnonzero(truth), truth.shape[1])  # a faster nonzero()
     counts = np.bincount(videos, minlength=len(truth))
 
-    depth = min(max(top, counts.max()), truth.shape[1])  # PERR may look beyond `top`
+    depth = min(max(top, int(counts.max())), truth.shape[1])  # PERR may look beyond `top`
     confidence, chosen = (tensor.numpy(force=True) for tensor in scores.topk(depth))
     hits = np.take_along_axis(truth, chosen, axis=1)
     hits &= confidence > -np.inf  # which stands for "not predicted"

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,7 +73,8 @@ def find(paths: Paths, beside: Iterable[Path] = ()) -> dict[str, Found]:
     """
     listed = [*map(list_files, [paths] if isinstance(paths, str | os.PathLike) else paths)]
     folders = {folder: Path(folder).parts for _, files in listed for folder in dict(files)}
-    shared = len(os.path.commonprefix([*folders.values(), *(p.parent.parts for p in beside)]))
+    levels = zip(*folders.values(), *{path.parent.parts for path in beside}, strict=False)
+    shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])  # folders above them all
     found: dict[str, Found] = {}
     resolve = functools.cache(os.path.realpath)  # thousands of shards share a folder
     for top, files in listed:

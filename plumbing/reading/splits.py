@@ -122,7 +122,7 @@ class Seen(NamedTuple):
         by_id, by_features = self.has(videos.rows["id"]), self.has(videos.rows["features"])
         clashes = np.flatnonzero(by_id & ~by_features)
         shards, firsts = np.unique(videos.rows["shard"][clashes], return_index=True)
-        for shard, number in zip(shards, clashes[firsts], strict=True):
+        for shard, number in zip(shards, clashes[firsts].tolist(), strict=True):
             id = next(videos.read([number])).id
             if self.own or not videos.shards[shard].release or not GOOGLES_ID.fullmatch(id):
                 raise InputError(

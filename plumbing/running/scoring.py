@@ -132,7 +132,7 @@ def by_class(predictions: Predictions) -> Iterator[tuple[int, float]]:
     starts = np.searchsorted(labels, np.arange(len(counts) + 1))
     for label in np.flatnonzero(counts >= (5 if (counts >= 5).any() else 1)).tolist():
         rows = slice(starts[label], starts[label + 1])
-        yield label, average_precision(scores[rows], hits[rows], counts[label])
+        yield label, average_precision(scores[rows], hits[rows], int(counts[label]))
 
 
 def name_topics(ids: list[str], predictions: Predictions, names: list[str]) -> Iterator[str]:
