@@ -77,7 +77,7 @@ class Settings:
         return COLUMNS[self.inputs].stop - COLUMNS[self.inputs].start
 
 
-def build(name: str, classes: int, **changes: Any) -> "Model":
+def build(name: str, classes: int, **changes: Any) -> Model:
     """A named model, with any of its `Settings` changed."""
     if name not in MODELS:
         raise InputError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
@@ -192,7 +192,7 @@ class MLP(nn.Sequential):
         self.append(nn.Dropout(settings.dropout))
         self.width = width  # of the descriptor
 
-    def forward(self, x: Tensor, packing: "Packing") -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # type: ignore[override]
         return super().forward(packing.restore_padding(x)[:, 0])
 
 
@@ -223,7 +223,7 @@ class Stack(nn.Module):
                 nn.Linear(self.points * width, 64), nn.Tanh(), nn.Linear(64, self.points)
             )
 
-    def forward(self, x: Tensor, packing: "Packing") -> Tensor:
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
         for layer in self.layers:
             x = layer(x, packing.sizes)  # (N, D * H)
         outputs = packing.restore_padding(x)  # (B, T, D * H), NaN past each video's end

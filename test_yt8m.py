@@ -37,7 +37,8 @@ def plain_lstm(layer, frames):
         for x in frames.flip(0) if d else frames:
             gates = (W @ x + U @ h + sum(biases)).chunk(4)
             if layer.layer_norm:
-                gates = map(norm, gates, layer.gate_gain[d].chunk(4), layer.gate_shift[d].chunk(4))
+                gains, shifts = layer.gate_gain[d].chunk(4), layer.gate_shift[d].chunk(4)
+                gates = map(norm, gates, gains, shifts, strict=True)
             i, f, g, o = gates
             c = f.sigmoid() * c + i.sigmoid() * g.tanh()
             if layer.layer_norm:

@@ -238,7 +238,7 @@ def read_mediapipe(path: AnyPath) -> Video:
         return as_stored(Video(id, [], rgb, audio))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (DecodeError, ValueError):  # the second is for frames of another width
+    except DecodeError, ValueError:  # the second is for frames of another width
         raise InputError(f"{path}: not a whole features.pb; extract it again") from None
 
 

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 import zlib
 from http.client import HTTPException
+from itertools import batched
 from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.request import urlopen
@@ -51,9 +52,9 @@ def fetch(archive: str, names: str, folder: Path) -> None:
         (folder / split).mkdir(parents=True)
         ordered, clips = [shards[name] for name in sorted(shards)], 0
         size = -(-len(ordered) // JOINED)
-        for number, start in enumerate(range(0, len(ordered), size)):
+        for number, part in enumerate(batched(ordered, size, strict=False)):
             path = folder / split / f"{number}.tfrecord"
-            path.write_bytes(b"".join(ordered[start : start + size]))
+            path.write_bytes(b"".join(part))
             clips += sum(1 for _ in read_records(path))  # which checks their CRCs
         say(f"{split}: {clips:,} clips")
     try:

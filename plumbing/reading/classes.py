@@ -19,7 +19,7 @@ class Vocabulary(NamedTuple):
     def __str__(self) -> str:
         return f"{self.size} classes of {whose(self.release)}"
 
-    def matches(self, other: "Vocabulary") -> bool:
+    def matches(self, other: Vocabulary) -> bool:
         return (self.release, self.size) == (other.release, other.size)
 
     def check(self, path: AnyPath, theirs: Release, fix: str) -> None:

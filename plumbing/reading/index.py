@@ -64,13 +64,13 @@ class Index:
     def labels_of(self, number: int) -> list[int]:
         return self.labels[self.label_starts[number] : self.label_starts[number + 1]].tolist()
 
-    def keep(self, wanted: np.ndarray) -> "Index":
+    def keep(self, wanted: np.ndarray) -> Index:
         labels = self.labels[np.repeat(wanted, self.rows["labels"])]
         return Index(self.shards, self.rows[wanted], labels)
 
     def inputs(self) -> str:
         """What there is for a model to read, as a value of `models.Settings.inputs`."""
-        parts = {part for shard in self.shards for part in shard.parts}
+        parts = {*shard.parts for shard in self.shards}
         return "visual" if parts == {"rgb"} else "audio" if parts == {"audio"} else "both"
 
     def place(self, number: int) -> str:

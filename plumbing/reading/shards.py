@@ -40,7 +40,7 @@ def assign(data: Paths, told: dict[str, list[str]], training: bool) -> Files:
     """`told` holds --train, --validate and --test. The shards of `data` go by their names."""
     flagged = {split: find(told.get(split, [])) for split in SPELLINGS}
     files = {split: [path for path, _ in found.values()] for split, found in flagged.items()}
-    taken = {real for found in flagged.values() for real in found}
+    taken = {*found for found in flagged.values()}
     rest = [found for real, found in find(data, files["train"]).items() if real not in taken]
     beside_train = training and (files["train"] or any("train" in splits for _, splits in rest))
     for path, splits in rest:

@@ -35,7 +35,7 @@ def for_command(files: shards.Files, predicting: bool, workers: int) -> Splits:
 def survey(files: shards.Files, workers: int = 0, unread: bool = False) -> Splits:
     """Index the splits, with each video once."""
     indexes = {name: index.build(files.get(name, []), workers, unread) for name in Splits._fields}
-    check_one_level([shard for videos in indexes.values() for shard in videos.shards])
+    check_one_level([*videos.shards for videos in indexes.values()])
     for split in "train", "validate":
         if indexes[split]:
             check_labelled(indexes[split], split)
@@ -110,7 +110,7 @@ class Seen(NamedTuple):
     own: bool = True  # then no id is Google's
     prints: np.ndarray = np.zeros(0, np.int64)  # sorted: ids, features, and format 1's shards
 
-    def adding(self, videos: Index) -> "Seen":
+    def adding(self, videos: Index) -> Seen:
         prints = np.sort(np.concatenate([self.prints, videos.rows["id"], videos.rows["features"]]))
         return Seen(self.own, prints[np.diff(prints, prepend=0) != 0])  # far faster than np.unique
 

@@ -75,7 +75,7 @@ def lines_of(path: AnyPath) -> Iterator[str]:
             yield from iter(lambda: file.readline(1 << 20), "")
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; unpack it, or save it as CSV UTF-8") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
+    except gzip.BadGzipFile, EOFError, zlib.error:
         raise InputError(f"{path}: not a whole gzip file; {AGAIN}") from None
 
 

@@ -19,7 +19,7 @@ def digest_of(script: str) -> str:
     while waiting:
         if (file := waiting.pop()) not in texts:
             texts[file], imported = read(file.read_bytes())
-            waiting += [path for name in imported - LIBRARIES for path in files_of(name)]
+            waiting += [*files_of(name) for name in imported - LIBRARIES]
     # A file that was saved after we started may or may not be what runs here.
     unsure = any(IMPORTED_AT < file.stat().st_mtime <= time.time() for file in texts)
     return digest([sorted(texts.values()), IMPORTED_AT if unsure else None])

@@ -4,7 +4,6 @@ import atexit
 import os
 import random
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -54,7 +53,7 @@ class Machine:
             fix = "choose a build for your card and driver from the README's table"
             raise InputError(f"PyTorch can use no GPU {self.device}; {fix}, or use --device cpu")
         # A CPU's cores are better spent on the model. And to spawn, a script needs a main guard.
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = os.process_cpu_count() or 1
         spare = max(1, min(8, cores // neighbours - 1))
         unasked = spare if self.cuda and (by_command or START == "fork") else 0
         self.workers = unasked if options.workers is None else options.workers
@@ -145,7 +144,7 @@ class Machine:
 
     def gather(self, values: list) -> list:
         """Every process's list, end to end."""
-        return [value for theirs in self.share(values) for value in theirs]
+        return [*theirs for theirs in self.share(values)]
 
     @contextmanager
     def first_one_first(self) -> Iterator[None]:
@@ -175,7 +174,7 @@ class Machine:
                         stack.callback(signal.signal, number, usual or signal.SIG_DFL)
             try:
                 yield
-            except (RuntimeError, OSError, EOFError):
+            except RuntimeError, OSError, EOFError:
                 self.stop_if_asked()  # the same signal ended a worker, a process or the terminal
                 raise
 

@@ -91,7 +91,7 @@ class Run:
     # The loop.
 
     @contextmanager
-    def keeping(self, wrapped: nn.Module, others: Iterable[Any]) -> Iterator["Run"]:
+    def keeping(self, wrapped: nn.Module, others: Iterable[Any]) -> Iterator[Run]:
         model, self.kept = weights.unwrap(wrapped), states.by_name(others)
         if self.saved:
             states.load_all(self.saved, model, self.kept)
@@ -223,7 +223,7 @@ class Run:
     def check_scaler(self, ended: bool = False) -> None:
         """On an overflow, the scaler skips the step and halves its scale."""
         for scaler in filter(torch.GradScaler.is_enabled, self.all_kept(torch.GradScaler)):
-            moments = [state for o in self.all_kept(Optimizer) for state in o.state.values()]
+            moments = [*optimizer.state.values() for optimizer in self.all_kept(Optimizer)]
             untrained = ended and moments and not moments[0].get("step", 1)
             if scaler.get_scale() < 1 or untrained:
                 raise InputError(

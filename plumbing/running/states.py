@@ -36,7 +36,7 @@ def state_of(thing: Any, model: nn.Module) -> Any:
     state = thing if isinstance(thing, dict) else thing.state_dict()
     if isinstance(thing, Optimizer):  # by the weights' names, since an edit may reorder them
         known = {weight: name for name, weight in model.named_parameters()}
-        trained = [weight for group in thing.param_groups for weight in group["params"]]
+        trained = [*group["params"] for group in thing.param_groups]
         names = {n: known.get(weight, f"#{n}") for n, weight in enumerate(trained)}
         state["state"] = {names.get(n, n): moments for n, moments in state["state"].items()}
         for group in state["param_groups"]:
