@@ -91,9 +91,15 @@ def collate(clips: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def package_batches(files: list[str], workers: int, stride: int = 5, pin: bool = False) -> Any:
-    options: Any = {"persistent_workers": True, "multiprocessing_context": START} if workers else {}
-    options |= {"num_workers": workers, "pin_memory": pin}
-    return DataLoader(PackageShards(files, stride), BATCH, collate_fn=collate, **options)
+    return DataLoader(
+        PackageShards(files, stride),
+        BATCH,
+        num_workers=workers,
+        multiprocessing_context=START if workers else None,
+        persistent_workers=workers > 0,
+        pin_memory=pin,
+        collate_fn=collate,
+    )
 
 
 def package_reader(files: list[str], workers: int = 0, stride: int = 5) -> Round:

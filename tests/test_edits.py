@@ -16,6 +16,7 @@ import models
 import train
 from experiments import compare
 from plumbing import InputError
+from plumbing.reading import workers
 from plumbing.running import code
 from tests.helpers import (
     HERE,
@@ -264,7 +265,7 @@ def test_augmentation_in_data_py_is_the_same_with_any_workers(toy, trained, edit
     edit(data, line, f"                {noise}\n{line}")
     alone = train.fit("--data", toy, *TINY, "--out", "alone")
     interrupt(command, "--data", toy, *TINY)
-    if sys.platform == "linux":  # only then do workers see the edit
+    if workers.START == "fork":  # only then do workers see the edit
         interrupt(command, "--data", toy, *TINY, "--workers", 2, step=12)
     command("--data", toy, *TINY)
     assert_same_run("runs/attention-1", alone)

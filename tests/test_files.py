@@ -531,7 +531,7 @@ def test_workers_make_the_same_index(toy, monkeypatch):
         index.build([Path("bad")], workers=2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, workers are spawned")
+@pytest.mark.skipif(workers.START != "fork", reason="a spawned worker runs the script again")
 def test_a_script_with_workers_needs_no_main_guard(toy):
     count = "sum(len(batch.ids) for batch in data.loader(sys.argv[1], workers=2))"
     Path("count.py").write_text(f"import sys, data\nprint({count})")
@@ -546,7 +546,7 @@ def test_a_worker_that_ends_waits_for_its_queue_alone(monkeypatch):
     assert [thread.join.called for thread in threads] == [True, False]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit the fault")
+@pytest.mark.skipif(workers.START != "fork", reason="the worker must inherit the fault")
 def test_full_shared_memory_is_an_error_not_a_hang(toy, monkeypatch):
     def full(_):
         raise RuntimeError("unable to allocate shared memory")
